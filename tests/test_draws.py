@@ -33,8 +33,9 @@ def test_the_generator_is_splitmix64(dtype):
 
 def test_scaling_is_a_96_bit_product(dtype):
     high, low, size = np.random.default_rng(0).integers(1, 2**32, (3, 500), dtype=np.uint32)
-    whole, fraction = bits.scaled(bits.Word(jnp.array(high), jnp.array(low)), jnp.array(size // 2))
-    got = [[int(x) for x in column] for column in (whole, *fraction)]
+    words = bits.packed(bits.Word(jnp.array(high), jnp.array(low)))
+    whole, fraction = bits.scaled(words, jnp.array(size // 2))
+    got = [[int(x) for x in column] for column in (whole, *bits.halves(fraction))]
     exact = [
         ((int(h) << 32) + int(x)) * int(n // 2) for h, x, n in zip(high, low, size, strict=True)
     ]

@@ -3,14 +3,14 @@
 Words are pairs of uint32, so that the stream needs no x64; with it, the same bits come sooner.
 """
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int, PRNGKeyArray, UInt32
+from jaxtyping import Bool, Float, PRNGKeyArray, UInt, UInt32, UInt64
 
-from jaxoff.data.arrays import Array, ArrayLike
+from jaxoff.data.arrays import Array, ArrayLike, namespace
 
 
 class Word(NamedTuple):
@@ -21,6 +21,9 @@ class Word(NamedTuple):
 
     def flat(self) -> "Word":
         return Word(self.high.ravel(), self.low.ravel())
+
+
+Packed: TypeAlias = Word | UInt64[Array, "..."]
 
 
 def word(number: int) -> Word:
@@ -58,6 +61,31 @@ def _xorshift(a: Word, shift: int) -> Word:
     return Word(a.high ^ (a.high >> shift), a.low ^ ((a.low >> shift) | (a.high << (32 - shift))))
 
 
+def packed(words: Word) -> Packed:
+    """Join the halves if x64 allows, which saves a gather for each word looked up."""
+    if not _has_wide_words():
+        return words
+    return words.high.astype(np.uint64) << np.uint64(32) | words.low.astype(np.uint64)
+
+
+def halves(words: Packed) -> tuple[UInt[Array, "..."], UInt[Array, "..."]]:
+    """Return the high and the low 32 bits, in the width that the words came in."""
+    return words if isinstance(words, Word) else (words >> 32, words & 0xFFFFFFFF)
+
+
+def below(a: Packed, b: Packed, ignored: UInt32[Array, ""]) -> Bool[Array, "..."]:
+    """Tell where a < b, leaving out the last bits, which `ignored` masks."""
+    if isinstance(a, Word):
+        return (a.high < b.high) | ((a.high == b.high) & (a.low | ignored < b.low))
+    return a | ignored.astype(a.dtype) < b
+
+
+def from_fraction(x: Float[Array, "..."]) -> Word:
+    """Return the leading 64 bits of numbers in [0, 1)."""
+    high, rest = namespace(x).divmod(x * 2.0**32, 1)
+    return Word(high.astype(np.uint32), (rest * 2.0**32).astype(np.uint32))
+
+
 def advance(state: Word, outputs: int = 1) -> Word:
     """Move a stream on."""
     return _add(state, word(outputs * _GAMMA % 2**64))
@@ -66,7 +94,7 @@ def advance(state: Word, outputs: int = 1) -> Word:
 def output(state: Word) -> Word:
     """Return the random bits that belong to a state."""
     if _has_wide_words():
-        wide = jnp.uint64(state.high) << 32 | jnp.uint64(state.low)
+        wide: Array = packed(jax.tree.map(jnp.asarray, state))
         for shift, factor in _ROUNDS:
             wide = (wide ^ wide >> shift) * np.uint64(factor)
         return Word(jnp.uint32(wide >> 32), jnp.uint32(wide))
@@ -110,8 +138,10 @@ def uniform(bits: Word, dtype: np.dtype) -> Float[Array, "..."]:
     return bits.high.astype(dtype) * 2.0**-32 + (bits.low.astype(dtype) + 0.5) * 2.0**-64
 
 
-def scaled(bits: Word, size: UInt32[Array, "..."]) -> tuple[Int[Array, "..."], Word]:
+def scaled(bits: Packed, size: UInt[Array, "..."]) -> tuple[UInt[Array, "..."], Packed]:
     """Return a uniform integer below `size`, and the bits of the fraction left over."""
+    high, low = halves(bits)
+    if not isinstance(bits, Word):
+        return (high * size + (low * size >> 32)) >> 32, bits * size
     fraction = _multiply(bits, Word(np.uint32(0), size))
-    carry = fraction.high < bits.high * size
-    return (_high_product(bits.high, size) + carry.astype(jnp.uint32)).astype(jnp.int32), fraction
+    return _high_product(high, size) + (fraction.high < high * size).astype(jnp.uint32), fraction

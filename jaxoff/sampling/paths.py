@@ -127,7 +127,7 @@ def _write(
             position,
         )
 
-    arcs = jnp.full(batch * size, len(tables.alias), jnp.int32)
+    arcs = jnp.full(batch * size, tables.rest, jnp.int32)
     (arcs, boundaries, _), _ = run(
         visit, (arcs, jnp.zeros(batch * (num_episodes + 1), jnp.int32), offsets)
     )

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Bool, Int, UInt32
 
 from jaxoff.data.arrays import Array, anywhere, cast, lookup, namespace, pytree, scatter
 from jaxoff.data.batching import batch_last
@@ -23,22 +23,32 @@ _TURNS = 32
 
 @pytree
 class Tables:
-    """For each arc, its alias entry, and the range of arcs that can follow it.
+    """What a turn looks up: two words, since gathers are most of its cost.
 
     An extra arc E, which the starts follow, is where a lane rests.
+
+    Attributes:
+        follow: The first of the arcs that can follow each arc, and their number.
+        choice: Each arc's threshold, with its alias's place among its node's arcs in the last bits.
+        alias_bits: The mask of those bits.
+        first_start: The arcs before this one are steps.
     """
 
-    threshold: Float[Array, " E"]
-    alias: Int[Array, " E"]
-    next_first: Int[Array, " E+1"]
-    next_size: UInt32[Array, " E+1"]
+    follow: bits.Packed
+    choice: bits.Packed
+    alias_bits: UInt32[Array, ""]
+    first_start: Int[Array, ""]
     step_limit: Int[Array, ""] | None
 
+    @property
+    def rest(self) -> int:
+        return len(jax.tree.leaves(self.choice)[0])
+
     def is_start(self, arc: Int[Array, " L"]) -> Bool[Array, " L"]:
-        return (arc >= self.next_first[-1]) & (arc < len(self.alias))
+        return (arc >= self.first_start) & (arc < self.rest)
 
     def is_step(self, arc: Int[Array, " L"]) -> Bool[Array, " L"]:
-        return arc < self.next_first[-1]
+        return arc < self.first_start
 
 
 class _Lanes(NamedTuple):
@@ -58,8 +68,16 @@ def tables(graph: Graph) -> Tables:
     size = scatter(xp.zeros(graph.num_states + 1, np.int32), graph.source, 1)
     first = xp.cumsum(size, dtype=np.int32) - size
     target = xp.append(graph.target, np.int32(graph.num_states))
-    ranges = lookup(first, target), cast(lookup(size, target), np.uint32)
-    return Tables(*alias_tables(graph.source, graph.probability), *ranges, graph.step_limit)
+    follow = Word(*(cast(lookup(x, target), np.uint32) for x in (first, size)))
+
+    threshold, alias = alias_tables(graph.source, graph.probability)
+    alias = xp.where(threshold < 1, alias, np.arange(len(alias), dtype=np.int32))
+    place = cast(alias - lookup(first, graph.source), np.uint32)
+    masks = (2 ** np.arange(32) - 1).astype(np.uint32)
+    mask = lookup(masks, (masks < place.max()).sum())
+    choice = bits.from_fraction(xp.where(threshold < 1, threshold, 0))
+    choice = choice._replace(low=choice.low & ~mask | place)
+    return Tables(bits.packed(follow), bits.packed(choice), mask, first[-1], graph.step_limit)
 
 
 def lanes_of(
@@ -83,12 +101,12 @@ def fold(
 
     The same streams give the same walk. The flags tell which lanes finished in time.
     """
-    table, rest = jax.lax.optimization_barrier(table), len(table.alias)
+    table, rest = jax.lax.optimization_barrier(table), table.rest
 
     # Random bits and visits stay out of the inner loop, which XLA can then compile as a whole.
     def block(carry: tuple[Array, Word, _Lanes, T]) -> tuple[Array, Word, _Lanes, T]:
         count, state, lanes, result = carry
-        random = bits.substreams(state, _TURNS)
+        random = bits.packed(bits.substreams(state, _TURNS))
         lanes, arcs = jax.lax.scan(lambda lanes, x: _move(table, lanes, x), lanes, random)
         return count + 1, bits.advance(state, _TURNS), lanes, visit(result, arcs)
 
@@ -104,14 +122,16 @@ def fold(
     return result, ~busy(lanes)
 
 
-def _move(table: Tables, lanes: _Lanes, random: Word) -> tuple[_Lanes, Int[Array, " L"]]:
-    rest, arc, age = len(table.alias), lanes.arc, lanes.age
+def _move(table: Tables, lanes: _Lanes, random: bits.Packed) -> tuple[_Lanes, Int[Array, " L"]]:
+    rest, arc, age = table.rest, lanes.arc, lanes.age
     if age is not None:
         arc = jnp.where(age >= table.step_limit, rest, arc)
-    offset, fraction = bits.scaled(random, lookup(table.next_size, arc))
-    entry = lookup(table.next_first, arc) + offset
-    keep = bits.uniform(fraction, table.threshold.dtype) < lookup(table.threshold, entry)
-    arc = jnp.where(keep, entry, lookup(table.alias, entry))
+    first, size = bits.halves(jax.tree.map(lambda x: lookup(x, arc), table.follow))
+    offset, fraction = bits.scaled(random, size)
+    choice = jax.tree.map(lambda x: lookup(x, jnp.int32(first + offset)), table.choice)
+    keep = bits.below(fraction, choice, table.alias_bits)
+    alias = bits.halves(choice)[1] & table.alias_bits.astype(first.dtype)
+    arc = jnp.int32(first + jnp.where(keep, offset, alias))
     arc = jnp.where(table.is_step(arc) | (lanes.remaining > 0), arc, rest)
     if age is not None:
         age = jnp.where(table.is_step(arc), age + 1, 0)
@@ -121,7 +141,7 @@ def _move(table: Tables, lanes: _Lanes, random: Word) -> tuple[_Lanes, Int[Array
 @batch_last
 def _draw(table: Tables, items: tuple[Word, Int[Array, " D"]]) -> tuple[Array, Array]:
     # Small models are batched many at a time. Large ones are not, and need lanes of their own.
-    size, batch = len(table.alias) + 1, len(items[1])
+    size, batch = table.rest + 1, len(items[1])
     lanes = min(max(size // 1024, 1), 64)
     if size * batch >= 2**31:
         raise ValueError(f"{batch:,} datasets of {size:,} counts are too many for one batch")
