@@ -2,10 +2,11 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, lookup, pytree
+from jaxoff.data.arrays import Array, anywhere, lookup, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.solvers.chain import ending_probability, lookahead
 from jaxoff.solvers.ending import ending_policy
@@ -57,7 +58,12 @@ def prepared(mdp: MDP) -> Bellman:
     rows = layout.per_pair(jnp.ones((len(mdp.probability), 1), dtype))
     terms = mdp.probability.shape[1] + 6 + (rows if mdp.pooled is None else rows.sum(1)).max()
     terms += 0 if mdp.background is None else mdp.num_states
-    leaks = mdp.terminal.any() | (ending_probability(mdp) > 0).any() | (mdp.discount >= 1)
+    ends = jax.lax.cond(
+        anywhere(layout.terminated) | (mdp.background is not None),
+        lambda: (ending_probability(mdp) > 0).any(),
+        lambda: False,
+    )
+    leaks = mdp.terminal.any() | ends | (mdp.discount >= 1)
     first, allowed = ending_policy(mdp)
     plain = dataclasses.replace(mdp, pair_reward=mdp.reward, cell_reward=None)
     barred = jnp.where(allowed.any(axis=1), -jnp.inf, 0).astype(dtype)

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, kernel, pytree
+from jaxoff.data.arrays import Array, ArrayLike, anywhere, kernel, pytree
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.solvers.bellman import Bellman, chosen, prepared
 from jaxoff.solvers.chain import induce, on_device
@@ -66,18 +66,24 @@ def _solve(model: MDP, tolerance: Array | None) -> Solution:
     model = on_device(model)
     mdp, tolerance = jax.lax.stop_gradient((model, tolerance))
     bellman, values, enough = prepared(mdp), jnp.zeros_like(mdp.initial), jnp.array(False)
+    q = jnp.zeros_like(mdp.pair_reward)
     if not is_direct(mdp.num_states, mdp.probability.size // mdp.num_actions):
-        values, enough = approach(bellman, tolerance)
-    solution = _certify(bellman, iterate(bellman, values, ~enough & (mdp.discount >= 0)), tolerance)
+        values, q, enough = approach(bellman, tolerance)
+    end = iterate(bellman, values, ~enough & (mdp.discount >= 0))
+    charged = end.values - end.cost * end.lengths
+    q = jax.lax.cond(anywhere(~enough), lambda: bellman.backup(charged), lambda: q)
+    solution = _certify(bellman, end, q, tolerance)
     values = _envelope(model, solution.policy, solution.values)
     return Solution(solution.policy, values, solution.error_bound, solution.converged)
 
 
-def _certify(bellman: Bellman, end: Search, tolerance: Array | None) -> Solution:
-    """Bound the error of the values that a search ended with."""
+def _certify(
+    bellman: Bellman, end: Search, backup: Float[Array, "S A"], tolerance: Array | None
+) -> Solution:
+    """Bound the error of the values that a search ended with, given the charged ones' backup."""
     mdp, allowed = bellman.mdp, bellman.allowed
     discounted, charged = mdp.discount < 1, end.values - end.cost * end.lengths
-    q = bellman.backup(charged) - end.cost * allowed.any(axis=1, keepdims=True)
+    q = backup - end.cost * allowed.any(axis=1, keepdims=True)
     centre, rest = bellman.centre(q.max(axis=1) - charged)
     own = jnp.abs(chosen(q, end.policy) - charged).max()
     rest = jnp.where(discounted, rest, jnp.maximum(rest, own))

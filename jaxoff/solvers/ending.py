@@ -4,9 +4,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array
+from jaxoff.data.arrays import Array, anywhere
 from jaxoff.data.mdp import MDP
 from jaxoff.solvers.chain import can_end, ending_probability, induce, next_values
+
+_FEW_ACTIONS = 16
 
 
 def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
@@ -15,6 +17,11 @@ def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
     States are attached backwards from the exits. Actions that risk a state left over are then
     banned, and the search repeats until nothing more is banned.
     """
+    free = best_action(mdp.available), mdp.available
+    return jax.lax.cond(anywhere(mdp.discount >= 1), lambda: _ending(mdp), lambda: free)
+
+
+def _ending(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
     dtype, exits = mdp.probability.dtype, ending_probability(mdp)
 
     def attach(allowed: Array) -> tuple[Array, Array]:
@@ -36,9 +43,20 @@ def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
     return jax.lax.while_loop(lambda carry: carry[2], ban, start)[:2]
 
 
-def best_action(scores: Array) -> Int[Array, " S"]:
-    """Return the first action with the highest score."""
-    return scores.argmax(axis=1).astype(jnp.int32)
+def best_action(scores: Array, favoured: Int[Array, " S"] | int = 0) -> Int[Array, " S"]:
+    """Return an action with the highest score.
+
+    Of a few actions that tie, it is the last up to `favoured`, and otherwise the first.
+    """
+    if scores.shape[1] > _FEW_ACTIONS:
+        return scores.argmax(axis=1).astype(jnp.int32)
+    # XLA's own argmax takes several times as long as this.
+    policy, best = jnp.zeros(len(scores), jnp.int32), scores[:, 0]
+    for action in range(1, scores.shape[1]):
+        score = scores[:, action]
+        better = (score > best) | ((score == best) & (action <= favoured))
+        policy, best = jnp.where(better, action, policy), jnp.maximum(best, score)
+    return policy
 
 
 def improved(

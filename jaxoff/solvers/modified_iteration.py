@@ -11,13 +11,12 @@ from jaxoff.solvers.chain import induce, pull
 from jaxoff.solvers.ending import best_action
 
 _ROUNDS, _BURSTS, _SWEEPS = 400, 8, 4  # Backups, each followed by sweeps in bursts.
-_FEW_ACTIONS = 16
 
 
 def approach(
     bellman: Bellman, tolerance: Array | None
-) -> tuple[Float[Array, " S"], Bool[Array, ""]]:
-    """Return values, and whether their backup meets the tolerance. Does nothing at discount 1."""
+) -> tuple[Float[Array, " S"], Float[Array, "S A"], Bool[Array, ""]]:
+    """Return values, their backup, and whether it meets the tolerance. It idles at discount 1."""
     mdp = bellman.mdp
 
     def advance(carry: tuple) -> tuple:
@@ -40,8 +39,7 @@ def approach(
 
     first = jnp.where(bellman.allowed, mdp.reward, bellman.barred[:, None])
     start = jnp.zeros_like(mdp.initial), first, jnp.array(False), jnp.uint32(0)
-    values, _, enough, _ = jax.lax.while_loop(going, advance, start)
-    return values, enough
+    return jax.lax.while_loop(going, advance, start)[:3]
 
 
 def _greedy(q: Float[Array, "S A"], count: Array) -> Int[Array, " S"]:
@@ -51,16 +49,9 @@ def _greedy(q: Float[Array, "S A"], count: Array) -> Int[Array, " S"]:
     would carry news of a reward in one direction only.
     """
     states, actions = q.shape
-    if actions > _FEW_ACTIONS:
-        return best_action(q)
     mixed = (jnp.arange(states, dtype=jnp.uint32) + count * 7919) * np.uint32(0x9E3779B1)
     mixed = (mixed ^ mixed >> 15) * np.uint32(0x85EBCA6B)
-    favoured = ((mixed >> 16) * actions >> 16).astype(jnp.int32)
-    policy, best = jnp.zeros(states, jnp.int32), q[:, 0]
-    for action in range(1, actions):
-        better = (q[:, action] > best) | ((q[:, action] == best) & (action <= favoured))
-        policy, best = jnp.where(better, action, policy), jnp.maximum(best, q[:, action])
-    return policy
+    return best_action(q, ((mixed >> 16) * actions >> 16).astype(jnp.int32))
 
 
 def _sweeps(bellman: Bellman, policy: Array, values: Array, goal: Array) -> Float[Array, " S"]:
