@@ -187,3 +187,24 @@ def test_occupancy_of_a_huge_chain_balances_its_flows(x64):
     visits = np.asarray(jo.occupancy(mdp, uniform(mdp))).sum(1)
     arrivals = mdp.initial + 0.9 * visits @ flow_matrix(mdp, uniform(mdp))
     np.testing.assert_allclose(visits, arrivals, atol=1e-14)
+
+
+@pytest.mark.parametrize("size", [12, 48])
+def test_a_large_batch_goes_in_tiles_and_gives_the_same_values(size, x64):
+    count, random = 2**19 // size**2 + 7, np.random.default_rng(size)
+    transition = random.dirichlet(np.ones(size), (count, size, 1))
+    reward, policy = random.normal(size=(count, size, 1)), np.ones((size, 1))
+    transition[3, 0, 0, :2] += [-1, 1]  # It still sums to 1.
+    exact = np.linalg.solve(np.eye(size) - 0.99 * transition[:, :, 0], reward)[..., 0]
+    exact[3] = np.nan
+    models = jax.jit(jax.vmap(lambda *x: jo.MDP.from_dense(*x, 0.99)))(transition, reward)
+    values = jax.vmap(jo.state_values, (0, None))
+    for function in (values, jax.jit(values)):
+        np.testing.assert_allclose(function(models, policy), exact, atol=1e-10)
+
+
+def test_full_width_rows_need_not_be_in_the_order_of_their_successors(x64):
+    transition, reward, start, policy = random_tables(0, density=0.6)
+    mdp = jo.MDP.from_dense(transition, reward, 0.9, start, width=len(start))
+    exact = dense_values(transition, reward, 0.9, policy)
+    np.testing.assert_allclose(jo.state_values(mdp, policy), exact, rtol=1e-12)

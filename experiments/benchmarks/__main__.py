@@ -18,7 +18,7 @@ os.environ.pop("OPENBLAS_L2_SIZE", None)
 def main() -> None:
     import jax
 
-    from jaxoff.workflows.chunks import num_cores
+    from jaxoff.data.tuning import num_cores
 
     known = sorted(path.stem[6:] for path in Path(__file__).parent.glob("bench_*.py"))
     if unknown := set(sys.argv[1:]) - set(known):

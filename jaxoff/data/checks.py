@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, ArrayLike, as_array, cast, concrete, divide, namespace
+from jaxoff.data.arrays import Array, ArrayLike, as_array, cast, concrete, divide, kernel, namespace
 
 
 def require(ok: ArrayLike, message: str, values: ArrayLike = None) -> Bool[Array, ""]:
@@ -123,13 +123,28 @@ def distributions(
     """
     used = as_array(used)
     rows = cast(x if concrete(used) and used.all() else _keep(x, used), dtype)
-    valid = non_negative(name, rows)
-    total = rows.sum(-1, dtype=np.float64) if concrete(rows) else rows.sum(-1)
+    if concrete(rows):
+        non_negative(name, rows)
+        total = rows.sum(-1, dtype=np.float64)
+    else:
+        total = _sum_unless_negative(jax.lax.stop_gradient(rows))
     message = entry(name, total) + " sums to {value}, not 1" + hint
-    valid &= require(near_one(total, min(x.dtype, rows.dtype, key=_width)) | ~used, message, total)
+    valid = require(near_one(total, min(x.dtype, rows.dtype, key=_width)) | ~used, message, total)
     if concrete(rows) and (used & (abs(total - 1) > 16 * np.finfo(dtype).eps)).any():
         rows = divide(rows, total[..., None]).astype(dtype)
     return rows, valid
+
+
+@kernel()
+def _sum_unless_negative(rows: Float[Array, "... N"]) -> Float[Array, "..."]:
+    """A reduction to two results is one pass, and XLA stores nothing on the way to it."""
+    total, signs = jax.lax.reduce(
+        (rows, rows >= 0),
+        (np.zeros((), rows.dtype), np.True_),
+        lambda a, b: (a[0] + b[0], a[1] & b[1]),
+        [rows.ndim - 1],
+    )
+    return jax.numpy.where(signs, total, np.nan)
 
 
 def _keep(x: Array, used: Bool[Array, "..."]) -> Array:

@@ -1,5 +1,6 @@
 """The constants by which samplers and solvers are chosen and shaped, for each kind of device."""
 
+import os
 from typing import NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ class Tuning(NamedTuple):
         block_widths: The least and the most splits that run together.
         lanes: The most lanes that walk one dataset's episodes.
         flops_per_cell: LU is chosen while S**3 is below this many times the number of cells.
+        small_system: The most states whose systems are solved without LAPACK.
     """
 
     steps_per_split: int
@@ -21,17 +23,23 @@ class Tuning(NamedTuple):
     block_widths: tuple[int, int]
     lanes: int
     flops_per_cell: int
+    small_system: int
 
 
-_CPU = Tuning(20, 32, (16, 1024), 512, 3000)
+_CPU = Tuning(20, 32, (16, 1024), 512, 3000, 40)
 # Not measured. An accelerator pays for each operation in a chain and little for its width, so
 # these make loops short and wide.
-_ACCELERATOR = Tuning(100, 1, (128, 65_536), 65_536, 100_000)
+_ACCELERATOR = Tuning(100, 1, (128, 65_536), 65_536, 100_000, 0)
 
 
 def tuning() -> Tuning:
     """Return the constants for JAX's default device."""
     return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+
+
+def num_cores() -> int:
+    """Return the number of CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def rounded_up(size: int) -> int:

@@ -1,5 +1,6 @@
 """The Markov chain that a policy makes of a model."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -31,7 +32,7 @@ class Chain:
     jump: Float[Array, "S B"]
     background: Float[Array, "B S"]
     reward: Float[Array, " S"]
-    may_end: Bool[Array, " S"]
+    may_end: Bool[Array, " S"]  # Everywhere, below discount 1.
     discount: Float[Array, ""]
 
 
@@ -44,7 +45,8 @@ def on_device(mdp: MDP) -> MDP:
 
 def ending_probability(mdp: MDP) -> Float[Array, "S A"]:
     """Return the probability that each pair's transition terminates."""
-    total = mdp.layout.per_pair(jnp.where(mdp.layout.terminated, mdp.probability, 0))
+    ends, law = mdp.layout.terminated, mdp.probability
+    total = mdp.layout.per_pair(_row_sums(lambda k: jnp.where(ends[:, k], law[:, k], 0), law.shape))
     if mdp.pooled is not None:
         total += mdp.pooled.ending
     if mdp.background is not None:
@@ -108,26 +110,47 @@ def induce(mdp: MDP, policy: Float[Array, "S A"] | Int[Array, " S"]) -> Chain:
     """Return the chain of a checked policy."""
     layout, dtype = mdp.layout, mdp.probability.dtype
     weight = as_probabilities(policy, mdp.num_actions, dtype) * mdp.available
-    cells = [layout.next_state, layout.terminated, mdp.probability, layout.per_cell(weight)]
     if policy.ndim == 1 and mdp.pooled is None:
-        chosen = jnp.arange(mdp.num_states, dtype=np.int32) * mdp.num_actions + policy
-        rows = jnp.concatenate([chosen, jnp.arange(weight.size, len(cells[0]), dtype=np.int32)])
-        cells = [lookup(x, rows) for x in cells]
-    next_state, terminated, flow, share = cells
-    flow = share * flow
-    if mdp.pooled is not None:
-        borrowed = (weight * mdp.pooled.going_on).sum(axis=1, keepdims=True)
-        flow += layout.per_cell(borrowed) * mdp.pooled.probability
-    flow = jnp.where(terminated, 0, flow)
+        next_state, flow = _chosen_cells(mdp, policy, weight)
+    else:
+        next_state, flow = layout.next_state, layout.per_cell(weight) * mdp.probability
+        if mdp.pooled is not None:
+            borrowed = (weight * mdp.pooled.going_on).sum(axis=1, keepdims=True)
+            flow += layout.per_cell(borrowed) * mdp.pooled.probability
+        flow = jnp.where(layout.terminated, 0, flow)
     jump, laws = jnp.zeros((mdp.num_states, 0), dtype), jnp.zeros((0, mdp.num_states), dtype)
     if mdp.background is not None:
         jump = (weight[..., None] * mdp.background.weight).sum(axis=1)
         laws = jnp.where(mdp.background.terminated[:, None], 0, mdp.background.probability)
-    may_end = mdp.terminal | ((weight * ending_probability(mdp)).sum(axis=1) > 0)
+    may_end = _may_end(*jax.lax.stop_gradient((mdp, weight)))
     paid = weight * mdp.reward
     reward = _row_sums(lambda k: paid[:, k], paid.shape)[:, 0]
     spill = layout.spill // mdp.num_actions
     return Chain(next_state, flow, spill, jump, laws, reward, may_end, mdp.discount)
+
+
+def _chosen_cells(
+    mdp: MDP, actions: Int[Array, " S"], weight: Float[Array, "S A"]
+) -> tuple[Int[Array, "R K"], Float[Array, "R K"]]:
+    """Return the successors and flows of one leading row for each state, and of the spills."""
+    layout = mdp.layout
+    chosen = jnp.arange(mdp.num_states, dtype=np.int32) * mdp.num_actions + actions
+    spills = jnp.arange(weight.size, len(mdp.probability), dtype=np.int32)
+    cells = layout.next_state, layout.terminated, mdp.probability
+    next_state, ended, flow = (lookup(x, jnp.concatenate([chosen, spills])) for x in cells)
+    idle = jnp.concatenate([mdp.terminal, lookup(weight.ravel(), layout.spill) == 0])
+    void = ended | idle[:, None]
+    # The branch also keeps the mask out of the gather, which it would slow threefold.
+    return next_state, jax.lax.cond(anywhere(void), lambda: jnp.where(void, 0, flow), lambda: flow)
+
+
+def _may_end(mdp: MDP, weight: Float[Array, "S A"]) -> Bool[Array, " S"]:
+    stops = jnp.broadcast_to(~(mdp.discount >= 1), (mdp.num_states,))
+
+    def terminates() -> Bool[Array, " S"]:
+        return stops | mdp.terminal | ((weight * ending_probability(mdp)).sum(axis=1) > 0)
+
+    return jax.lax.cond(anywhere(mdp.discount >= 1), terminates, lambda: stops)
 
 
 def _row_states(chain: Chain) -> Int[Array, "R 1"]:
@@ -189,12 +212,46 @@ def push(chain: Chain, mass: Float[Array, " S"]) -> Float[Array, " S"]:
     return total
 
 
-def matrix(chain: Chain) -> Float[Array, "S S"]:
-    """Return P in full."""
-    size = len(chain.reward)
-    index = _row_states(chain) * size + chain.next_state
-    dense = scatter(jnp.zeros(size * size, chain.flow.dtype), index, chain.flow).reshape(size, size)
-    return sum((jump[:, None] * law[None] for jump, law in _shared(chain)), start=dense)
+def repeated(move: Callable[[Chain, Array], Array], chain: Chain) -> Callable[[Array], Array]:
+    """Prepare `pull` or `push` for many uses.
+
+    Where few steps were counted on rows of their own, the leading rows only stay in their state,
+    and one for each state will do.
+    """
+    size, (rows, width) = len(chain.reward), chain.flow.shape
+    head = rows - len(chain.spill)
+    if width > 2 or head in (size, rows):
+        return functools.partial(move, chain)
+    own = jnp.broadcast_to(jnp.arange(size, dtype=np.int32)[:, None], (size, width))
+    stays = chain.flow[:head].reshape(size, -1, width).sum(axis=1)
+    folded = dataclasses.replace(
+        chain,
+        next_state=jnp.concatenate([own, chain.next_state[head:]]),
+        flow=jnp.concatenate([stays, chain.flow[head:]]),
+    )
+    leaves = anywhere((chain.next_state != _row_states(chain))[:head])
+    return lambda x: jax.lax.cond(leaves, lambda: move(chain, x), lambda: move(folded, x))
+
+
+def matrix(chain: Chain, then: Callable[[Array], Array] = lambda x: x) -> Float[Array, "S S"]:
+    """Return P in full, or an entrywise function of it, which then costs no pass of its own."""
+    size, (rows, width) = len(chain.reward), chain.flow.shape
+
+    def finished(own: Float[Array, "S S"]) -> Float[Array, "S S"]:
+        return then(sum((jump[:, None] * law[None] for jump, law in _shared(chain)), start=own))
+
+    def scattered() -> Float[Array, "S S"]:
+        index = _row_states(chain) * size + chain.next_state
+        flat = scatter(jnp.zeros(size**2, chain.flow.dtype), index, chain.flow)
+        return finished(flat.reshape(size, size))
+
+    def in_order() -> Float[Array, "S S"]:
+        return finished(chain.flow.reshape(size, rows // size, size).sum(axis=1))
+
+    if width != size or len(chain.spill):
+        return scattered()
+    shuffled = (chain.next_state != jnp.arange(size, dtype=np.int32)[None]).any(axis=1)
+    return jax.lax.cond(anywhere(shuffled), scattered, in_order)
 
 
 def _shared(chain: Chain) -> list[tuple[Array, Array]]:

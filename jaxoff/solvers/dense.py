@@ -5,6 +5,7 @@ as many such calls run at once as there are cores, they wait for each other for 
 a batch is worked through one matrix at a time, which is no slower beyond about 20 states.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Float, Int
 
-from jaxoff.data.arrays import Array, lookup, scatter
+from jaxoff.data.arrays import Array, anywhere, lookup, scatter
 
 
 class Factors(NamedTuple):
@@ -23,16 +24,19 @@ class Factors(NamedTuple):
     permutation: Int[Array, " S"]
 
 
-def factorise(build: Callable[[Any], Float[Array, "S S"]], parts: Any) -> Factors:
-    """Factorise the matrix `build(parts)`. On a CPU, each of a batch is built while in cache."""
+def factorise(build: Callable[..., Float[Array, "S S"]], *parts: Any) -> Factors:
+    """Factorise the matrix `build(*parts)`. On a CPU, each of a batch is built while in cache."""
 
     def lu(parts: Any) -> tuple[Float[Array, "S S"], Int[Array, " S"]]:
         # LAPACK reads columns, so the transpose needs no copy.
-        factors, pivots, _ = jax.lax.linalg.lu(build(parts).T)
+        factors, pivots, _ = jax.lax.linalg.lu(build(*parts).T)
         return factors.T, pivots
 
     factors, pivots = jax.lax.platform_dependent(parts, cpu=sequential_vmap(lu), default=lu)
-    return Factors(factors, jax.lax.linalg.lu_pivots_to_permutation(pivots, len(factors)))
+    # A chain's system is diagonally dominant, so only rounding ever makes LAPACK swap rows.
+    order = jnp.arange(len(factors), dtype=pivots.dtype)
+    swap = functools.partial(jax.lax.linalg.lu_pivots_to_permutation, pivots, len(factors))
+    return Factors(factors, jax.lax.cond(anywhere(pivots != order), swap, lambda: order))
 
 
 def solve(factors: Factors, rhs: Float[Array, " S"]) -> Float[Array, " S"]:

@@ -5,6 +5,7 @@ the number of steps that count. A result that cannot be computed is never a numb
 inputs raise an error that says why, and traced ones give NaN.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -17,6 +18,7 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import as_probabilities, read_policy
+from jaxoff.data.tiles import tiled
 from jaxoff.solvers.chain import (
     Chain,
     can_end,
@@ -93,15 +95,24 @@ def evaluated(
     return result
 
 
-@kernel("quantity", "horizon")
 def flagged(
     quantity: Quantity, mdp: MDP, policy: Array, valid: Array, horizon: int | None
 ) -> tuple[Any, Bool[Array, ""]]:
     """Compute a quantity for a checked policy: NaN, gradient included, where it fails."""
-    mdp = on_device(mdp)
-    result, solved = quantity(mdp, policy, horizon)
-    solved &= valid & (mdp.discount >= 0)
-    return jax.tree.map(lambda x: x * jnp.where(solved, 1, jnp.nan).astype(x.dtype), result), solved
+    return tiled(_flagging(quantity, horizon), mdp.probability.size, mdp, policy, valid)
+
+
+@functools.lru_cache(maxsize=256)
+def _flagging(quantity: Quantity, horizon: int | None) -> Callable[..., tuple[Any, Array]]:
+    @kernel()
+    def compute(mdp: MDP, policy: Array, valid: Array) -> tuple[Any, Bool[Array, ""]]:
+        mdp = on_device(mdp)
+        result, solved = quantity(mdp, policy, horizon)
+        solved &= valid & (mdp.discount >= 0)
+        mark = jnp.where(solved, 1, jnp.nan)
+        return jax.tree.map(lambda x: x * mark.astype(x.dtype), result), solved
+
+    return compute
 
 
 def solved_values(chain: Chain, horizon: int | None) -> tuple[Array, Bool[Array, " S"]]:

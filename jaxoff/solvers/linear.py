@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,8 +10,8 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import Array, anywhere
 from jaxoff.data.tuning import tuning
-from jaxoff.solvers import dense, krylov
-from jaxoff.solvers.chain import Chain, matrix, pull, push, staying, surely_ends
+from jaxoff.solvers import dense, krylov, small
+from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying, surely_ends
 
 # A solve loses about eps x episode length of relative accuracy. Beyond this it is refused.
 MAX_ROUNDING = 0.01
@@ -63,8 +63,7 @@ def resolvent(chain: Chain, direct: bool | None = None) -> Resolvent:
         return jax.lax.custom_linear_solve(transposed, rhs, backward, forward)
 
     def short_enough() -> Bool[Array, " S"]:
-        ones = jnp.ones(len(ends), dtype)
-        lengths = forward(lambda v: v - fixed_discount * pull(fixed_chain, v), ones, tolerance=0.01)
+        lengths = forward(None, jnp.ones(len(ends), dtype), tolerance=0.01)
         return (lengths > 0.5) & (lengths * jnp.finfo(dtype).eps <= MAX_ROUNDING)
 
     doubtful = jnp.finfo(dtype).eps > MAX_ROUNDING * (1 - fixed_chain.discount)
@@ -72,16 +71,16 @@ def resolvent(chain: Chain, direct: bool | None = None) -> Resolvent:
     return Resolvent(apply, apply_transposed, ends, ends & (short | ~doubtful))
 
 
-def _system_matrix(parts: tuple[Chain, Float[Array, " S"]]) -> Float[Array, "S S"]:
-    chain, discount = parts
-    return jnp.eye(len(discount), dtype=discount.dtype) - discount[:, None] * matrix(chain)
+def _system_matrix(chain: Chain, discount: Float[Array, " S"]) -> Float[Array, "S S"]:
+    return matrix(chain, lambda p: jnp.eye(len(p), dtype=p.dtype) - discount[:, None] * p)
 
 
 def _factorised(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
-    factors = dense.factorise(_system_matrix, (chain, discount))
+    method: Any = small if len(discount) <= tuning().small_system else dense
+    factors = method.factorise(_system_matrix, chain, discount)
     return (
-        lambda _, rhs, tolerance=0: dense.solve(factors, rhs),
-        lambda _, rhs: dense.solve_transposed(factors, rhs),
+        lambda _, rhs, tolerance=0: method.solve(factors, rhs),
+        lambda _, rhs: method.solve_transposed(factors, rhs),
     )
 
 
@@ -89,10 +88,13 @@ def _iterative(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Ca
     diagonal = jnp.maximum(1 - discount * staying(chain), jnp.finfo(discount.dtype).eps)
     solve = functools.partial(krylov.solve, diagonal=diagonal)
 
-    def transposed(mass: Array) -> Array:
-        return mass - push(chain, discount * mass)
+    def forward(_: object, rhs: Array, tolerance: float = 0) -> Array:
+        pulled = repeated(pull, chain)
+        norm = krylov.max_norm
+        return solve(lambda v: v - discount * pulled(v), rhs, norm=norm, tolerance=tolerance)
 
-    return (
-        functools.partial(solve, norm=krylov.max_norm),
-        lambda _, rhs: solve(transposed, rhs, norm=krylov.sum_norm),
-    )
+    def backward(_: object, rhs: Array) -> Array:
+        pushed = repeated(push, chain)
+        return solve(lambda mass: mass - pushed(discount * mass), rhs, norm=krylov.sum_norm)
+
+    return forward, backward

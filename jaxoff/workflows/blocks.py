@@ -11,7 +11,7 @@ from jaxtyping import Int
 
 from jaxoff.data.arrays import run_starts
 from jaxoff.data.episodes import Episodes
-from jaxoff.workflows.chunks import num_cores
+from jaxoff.data.tuning import num_cores
 
 T = TypeVar("T")
 Index = slice | Int[np.ndarray, " M"]

@@ -1,6 +1,5 @@
 """Runs a batched computation in chunks that fit a memory budget, side by side, in float64."""
 
-import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
@@ -11,6 +10,7 @@ import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
+from jaxoff.data.tuning import num_cores
 from jaxoff.workflows.devices import from_all_processes, processes_agree
 
 T = TypeVar("T")
@@ -18,12 +18,8 @@ DEFAULT_MEMORY = 2**30
 # On a CPU, a chunk should amortise each operation's overhead and still stay in cache.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 65_536
 _CPU_CHUNK_BYTES, _CPU_LEAST = 2**25, 4
+_ALIASING = 128  # Rows of this or a higher power of two evict each other from a cache.
 _QUIET_SECONDS = 3.0
-
-
-def num_cores() -> int:
-    """Return the number of CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def map_chunks(
@@ -106,11 +102,14 @@ def _shape(
             "raise that budget"
         )
     total, fitting = -(-total // devices), int(min(memory / bytes_each, 2**31))
-    if jax.default_backend() == "cpu":
+    if on_cpu := jax.default_backend() == "cpu":
         # XLA's CPU loops and scatters each use one core, so chunks have to run side by side.
         workers = min(max(num_cores() // devices, 1), fitting, total)
         largest = min(max(int(_CPU_CHUNK_BYTES // bytes_each), _CPU_LEAST), _CPU_CHUNK)
     else:
         workers, largest = 1, _ACCELERATOR_CHUNK
     allowed, wanted = min(largest, fitting // workers), -(-total // workers)
-    return workers, devices * min(2 ** (allowed.bit_length() - 1), 2 ** (wanted - 1).bit_length())
+    size = min(2 ** (allowed.bit_length() - 1), 2 ** (wanted - 1).bit_length())
+    if on_cpu and size >= _ALIASING and size + 8 <= fitting // workers:
+        size += 8
+    return workers, devices * size

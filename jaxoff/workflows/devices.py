@@ -1,11 +1,14 @@
 """Spreads a batch over this process's devices, and chunks over a cluster's processes."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+
+from jaxoff.data.tiles import tile_size
 
 T = TypeVar("T")
 _SMALL = 2**14  # Smaller arrays are quicker to pass with each call than to keep on a device.
@@ -15,17 +18,23 @@ def _mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices()), ("batch",), axis_types=(AxisType.Auto,))
 
 
-def spread(function: Callable[..., T], shared: Any, *batched: Any) -> T:
+def spread(function: Callable[..., T], shared: Any, *batched: Any, entries: int = 1) -> T:
     """Map `function(shared, *item)` over a batch, of which each local device takes a part.
 
-    With `shard_map`, each device's loops end on their own and nothing is communicated.
+    With `shard_map`, each device's loops end on their own and nothing is communicated. A CPU
+    takes items of many `entries` one at a time, which keeps each in cache.
     """
-    mapped = jax.vmap(function, (None, *[0] * len(batched)))
+
+    def mapped(shared: Any, *batched: Any) -> T:
+        if jax.default_backend() == "cpu" and tile_size(entries) == 1:
+            return jax.lax.map(lambda item: function(shared, *item), batched)
+        return jax.vmap(functools.partial(function, shared))(*batched)
+
     if jax.local_device_count() > 1:
         part = PartitionSpec("batch")
         specs = (PartitionSpec(), *[part] * len(batched))
-        mapped = jax.shard_map(
-            mapped, mesh=_mesh(), in_specs=specs, out_specs=part, check_vma=False
+        return jax.shard_map(mapped, mesh=_mesh(), in_specs=specs, out_specs=part, check_vma=False)(
+            shared, *batched
         )
     return mapped(shared, *batched)
 

@@ -181,7 +181,7 @@ def _score_counts(
     def one(task: Task, key: PRNGKeyArray, drawn: tuple[Array, Array]) -> Scores:
         return _score(key, task, tally_arcs(task.legend, *drawn), None, methods)
 
-    return spread(one, task, keys, drawn)
+    return spread(one, task, keys, drawn, entries=task.legend.reward.size)
 
 
 @kernel("methods", "num_episodes", "capacity")
@@ -199,7 +199,7 @@ def _score_paths(
         steps = as_episodes(task.legend, paths) if whole else None
         return _score(key, task, tally_paths(task.legend, paths), steps, methods)
 
-    return spread(one, task, keys, paths)
+    return spread(one, task, keys, paths, entries=task.legend.reward.size)
 
 
 def _score(

@@ -1,0 +1,120 @@
+"""Takes a large `vmap` through a CPU's cache a tile at a time, and outside `jit` on every core."""
+
+import functools
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
+
+from jaxoff.data.arrays import concrete, kernel
+from jaxoff.data.tuning import num_cores
+
+T = TypeVar("T")
+_TILE, _LARGE = 2**14, 2**19  # Entries that stay in cache, and that are worth the loop.
+_LEAST = 8  # Fewer items than this gain nothing from being batched.
+
+
+def tiled(function: Callable[..., T], entries: int, *args: Any) -> T:
+    """Call a jitted function, which works on about `entries` numbers.
+
+    JAX's own `vmap` would stream the whole batch through memory once for each operation.
+    Derivatives are those of the function, batched as usual.
+    """
+    if concrete(args) or jax.default_backend() != "cpu":
+        return function(*args)
+    batching = jax.custom_batching.custom_vmap(function)
+    batching.def_vmap(functools.partial(_batched, function, entries))
+    wrapped = jax.custom_jvp(lambda *args: batching(*args))
+    wrapped.defjvp(functools.partial(_plain_jvp, function), symbolic_zeros=True)
+    return wrapped(*args)
+
+
+def tile_size(entries: int) -> int:
+    """Return how many items of this size a CPU should take at once."""
+    return _TILE // entries if _TILE // entries >= _LEAST else 1
+
+
+def _batched(
+    function: Callable[..., T], entries: int, size: int, batched: list[Any], *args: Any
+) -> tuple[T, Any]:
+    flags, tile = tuple(jax.tree.leaves(batched)), tile_size(entries)
+    if size * entries < _LARGE:
+        result = _mapped(function, flags, args)
+    elif concrete(args):
+        result = _on_all_cores(function, flags, args, size, tile)
+    else:
+        result = _in_tiles(function, flags, args, 0, size, tile)
+    return result, jax.tree.map(lambda _: True, result)
+
+
+def _mapped(function: Callable[..., T], flags: tuple[bool, ...], args: tuple) -> T:
+    axes = jax.tree.unflatten(jax.tree.structure(args), [0 if flag else None for flag in flags])
+    return jax.vmap(function, axes)(*args)
+
+
+def _on_all_cores(
+    function: Callable[..., T], flags: tuple[bool, ...], args: tuple, size: int, tile: int
+) -> T:
+    """XLA runs a loop on one core, so each share of the batch is dispatched by its own thread."""
+    count, x64 = -(-size // num_cores()), jax.config.values["jax_enable_x64"]
+    args, firsts = jax.device_put(args), [*range(0, size - count, count), size - count]
+
+    def share(first: int) -> T:
+        with jax.enable_x64(x64):
+            return jax.block_until_ready(_in_tiles(function, flags, args, first, count, tile))
+
+    with ThreadPoolExecutor(len(firsts)) as pool:
+        return _joined(list(pool.map(share, firsts)), size)
+
+
+@kernel("size")
+def _joined(shares: list[T], size: int) -> T:
+    def join(*xs: Any) -> Any:  # The last two shares may overlap.
+        return jnp.concatenate([*xs[:-1], xs[-1][len(xs) * len(xs[0]) - size :]])
+
+    return jax.tree.map(join, *shares)
+
+
+@kernel("function", "flags", "count", "tile")
+def _in_tiles(
+    function: Callable[..., T],
+    flags: tuple[bool, ...],
+    args: tuple,
+    first: int,
+    count: int,
+    tile: int,
+) -> T:
+    (leaves, tree), tile = jax.tree.flatten(args), min(tile, count)
+
+    def results(offset: Any) -> T:
+        def cut(x: Any, flag: bool) -> Any:
+            items = jax.lax.dynamic_slice_in_dim(x, first + offset, tile) if flag else x
+            return items[0] if flag and tile == 1 else items
+
+        items = jax.tree.unflatten(tree, map(cut, leaves, flags))
+        if tile == 1:
+            return jax.tree.map(lambda x: x[None], function(*items))
+        return _mapped(function, flags, items)
+
+    def fill(index: Any, done: T) -> T:
+        offset = jnp.minimum(index * tile, count - tile)  # The last two tiles may overlap.
+        put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=offset, axis=0)
+        return jax.tree.map(put, done, results(offset))
+
+    shapes = jax.eval_shape(results, 0)
+    empty = jax.tree.map(lambda x: jnp.zeros((count, *x.shape[1:]), x.dtype), shapes)
+    return jax.lax.fori_loop(0, -(-count // tile), fill, empty)
+
+
+def _plain_jvp(function: Callable[..., T], primals: tuple, tangents: tuple) -> tuple[T, T]:
+    """Differentiate by the inputs that move, since 0 times an infinite slope would be NaN."""
+    (leaves, tree), slopes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
+    moving = {i: x for i, x in enumerate(slopes) if not isinstance(x, SymbolicZero)}
+
+    def call(moved: dict[int, Any]) -> T:
+        return function(*jax.tree.unflatten(tree, [moved.get(i, x) for i, x in enumerate(leaves)]))
+
+    return jax.jvp(call, ({i: leaves[i] for i in moving},), (moving,))
