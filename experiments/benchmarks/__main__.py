@@ -13,6 +13,8 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 os.environ.pop("OPENBLAS_CORETYPE", None)
 os.environ.pop("OPENBLAS_L2_SIZE", None)
+# Some jobs run in processes of their own, which must find room on a GPU.
+os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 
 
 def main() -> None:
@@ -31,10 +33,17 @@ def main() -> None:
         "| Job | First call | jaxoff | Peer | Peer's time | Peer / jaxoff |\n" + "| --- " * 6 + "|"
     )
     for name in sys.argv[1:] or known:
-        for row in importlib.import_module(f"experiments.benchmarks.bench_{name}").rows():
-            peer = ["", ""] if row.peer is None else [_time(row.peer), f"{row.peer / row.ours:.3g}"]
-            cells = [row.job, _time(row.first), _time(row.ours), row.peer_name, *peer]
-            print("| " + " | ".join(cells) + " |", flush=True)
+        try:
+            _print_rows(name)
+        except ModuleNotFoundError as error:
+            print(f"| {name}: not run, for want of {error.name} |", flush=True)
+
+
+def _print_rows(name: str) -> None:
+    for row in importlib.import_module(f"experiments.benchmarks.bench_{name}").rows():
+        peer = ["", ""] if row.peer is None else [_time(row.peer), f"{row.peer / row.ours:.3g}"]
+        cells = [row.job, _time(row.first), _time(row.ours), row.peer_name, *peer]
+        print("| " + " | ".join(cells) + " |", flush=True)
 
 
 def _time(seconds: float) -> str:

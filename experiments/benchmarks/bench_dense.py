@@ -1,6 +1,6 @@
-"""Batches of dense models through `jit(vmap(state_values))`, beside `numpy.linalg.solve`.
+"""Batches of dense models beside `numpy.linalg.solve`, which is handed each system ready made.
 
-NumPy is handed each system ready made; jaxoff starts from the models.
+Under `jit`, jaxoff starts from the tables, which it checks. A bare `vmap` starts from the models.
 """
 
 import jax
@@ -20,29 +20,36 @@ def _transitions(count, size, slow):
     return weights / weights.sum(-1, keepdims=True), random.random((count, size))
 
 
+def _model(transition, reward):
+    return jo.MDP.from_dense(transition[:, None], reward[:, None], DISCOUNT)
+
+
 @jax.jit
 @jax.vmap
 def _values(transition, reward):
-    mdp = jo.MDP.from_dense(transition[:, None], reward[:, None], DISCOUNT)
-    return jo.state_values(mdp, np.ones((len(reward), 1)))
+    return jo.state_values(_model(transition, reward), np.ones((len(reward), 1)))
 
 
-def _row(count, size, slow):
+def _rows(count, size, slow):
     transition, reward = _transitions(count, size, slow)
     system, held = np.eye(size) - DISCOUNT * transition, jax.device_put((transition, reward))
+    models, policy = jax.jit(jax.vmap(_model))(*held), np.zeros(size, int)
 
     def theirs():
         return np.linalg.solve(system, reward[..., None])[..., 0]
 
     job = f"Values of {count:,} dense models of {size} states, {'slow' if slow else 'fast'} mixing"
-    row = compare(job, lambda: _values(*held), "`numpy.linalg.solve`", theirs)
-    np.testing.assert_allclose(_values(*held), theirs(), rtol=1e-11)
-    return row
+    for name, ours in {
+        "`jit(vmap)`": lambda: _values(*held),
+        "`vmap`": lambda: jax.vmap(jo.state_values, (0, None))(models, policy),
+    }.items():
+        yield compare(f"{job}, {name}", ours, "`numpy.linalg.solve`", theirs)
+        np.testing.assert_allclose(ours(), theirs(), rtol=1e-11)
 
 
 def rows():
     for shape in ((4096, 16), (4096, 64), (256, 256)):
         for slow in (False, True):
             with jax.enable_x64():
-                row = _row(*shape, slow)
-            yield row
+                measured = list(_rows(*shape, slow))
+            yield from measured

@@ -11,7 +11,7 @@ from experiments.benchmarks.timing import Row, compare
 
 # The baseline walks every step, so beyond this many episodes in all it runs on fewer datasets and
 # its time is scaled up.
-BASELINE_EPISODES = 64 * 10**6
+BASELINE_EPISODES = 2**16 * 1000
 
 
 def study_row(name, mdp, num_episodes, num_datasets=1024, behavior=None, repeats=7):
@@ -75,7 +75,7 @@ def rows():
         )
     yield study_row("random, 23 states, 3 actions, 5 successors", jo.envs.garnet(8, 23, 3, 5), 1000)
     if on_gpu:
-        yield study_row("random, 20 states", jo.envs.garnet(7), 1000, 64_000, repeats=3)
+        yield study_row("random, 20 states", jo.envs.garnet(7), 1000, 2**16, repeats=3)
     if importlib.util.find_spec("gymnasium"):
         lake = jo.envs.from_gymnasium("FrozenLake8x8-v1")
         yield study_row("FrozenLake 8x8", lake, 1000)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import jax
 
+_LEAST_SECONDS = 2.0
+
 
 class Row(NamedTuple):
     """One job. Times are in seconds; `first` is jaxoff's first call, compilation included."""
@@ -31,10 +33,13 @@ def compare(
     peer: Callable[[], object] | None = None,
     repeats: int = 7,
 ) -> Row:
-    """Warm both up, then take the best of `repeats` alternating calls."""
-    first = seconds(ours)
-    if peer is None:
-        return Row(job, first, min(seconds(ours) for _ in range(repeats)))
-    peer()
-    times = [(seconds(ours), seconds(peer)) for _ in range(repeats)]
-    return Row(job, first, min(t for t, _ in times), peer_name, min(t for _, t in times))
+    """Warm both up, then take the best of at least `repeats` alternating calls."""
+    first, calls = seconds(ours), [ours] if peer is None else [ours, peer]
+    if peer is not None:
+        peer()
+    times: list[list[float]] = []
+    # Some systems give a process its second core only once it has been busy for a while.
+    while len(times) < repeats or sum(map(sum, times)) < _LEAST_SECONDS:
+        times.append([seconds(call) for call in calls])
+    best = [min(column) for column in zip(*times, strict=True)]
+    return Row(job, first, best[0], peer_name, *best[1:])

@@ -32,6 +32,15 @@ def tiled(function: Callable[..., T], entries: int, *args: Any) -> T:
     return wrapped(*args)
 
 
+def mapped_in_tiles(function: Callable[..., T], entries: int, shared: Any, *batched: Any) -> T:
+    """Map `function(shared, *item)` over a traced batch; on a CPU, a tile at a time."""
+    args, size, tile = (shared, *batched), len(jax.tree.leaves(batched)[0]), tile_size(entries)
+    flags = (False,) * len(jax.tree.leaves(shared)) + (True,) * len(jax.tree.leaves(batched))
+    if jax.default_backend() != "cpu" or (1 < tile >= size):
+        return _mapped(function, flags, args)
+    return _in_tiles(function, flags, args, 0, size, tile)
+
+
 def tile_size(entries: int) -> int:
     """Return how many items of this size a CPU should take at once."""
     return _TILE // entries if _TILE // entries >= _LEAST else 1

@@ -13,7 +13,8 @@ class Tuning(NamedTuple):
         steps_per_split: How many walked steps cost as much as one binomial split.
         entries_per_lane: How many draws a lane of a rejection sampler makes in turn.
         block_widths: The least and the most splits that run together.
-        lanes: The most lanes that walk one dataset's episodes.
+        lanes: The least lanes that count one dataset's steps, and the most that record them.
+        unroll: How many turns of a walk are compiled as one.
         flops_per_cell: LU is chosen while S**3 is below this many times the number of cells.
         small_system: The most states whose systems are solved without LAPACK.
     """
@@ -21,15 +22,16 @@ class Tuning(NamedTuple):
     steps_per_split: int
     entries_per_lane: int
     block_widths: tuple[int, int]
-    lanes: int
+    lanes: tuple[int, int]
+    unroll: int
     flops_per_cell: int
     small_system: int
 
 
-_CPU = Tuning(20, 32, (16, 1024), 512, 3000, 40)
+_CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40)
 # Not measured. An accelerator pays for each operation in a chain and little for its width, so
 # these make loops short and wide.
-_ACCELERATOR = Tuning(100, 1, (128, 65_536), 65_536, 100_000, 0)
+_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0)
 
 
 def tuning() -> Tuning:

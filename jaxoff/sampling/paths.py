@@ -79,7 +79,7 @@ def draw_paths(
 
 
 def _walk_twice(num_episodes: int, capacity: int) -> Callable:
-    lanes = min(max(num_episodes // _EPISODES_PER_LANE, 1), tuning().lanes)
+    lanes = min(max(num_episodes // _EPISODES_PER_LANE, 1), tuning().lanes[1])
 
     @batch_last
     def walk(tables: walking.Tables, items: tuple[bits.Word, Bool[Array, " D"]]) -> tuple:

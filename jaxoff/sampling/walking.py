@@ -1,5 +1,6 @@
 """Samples by walking: a lane takes one arc per turn, and restarts without waiting."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
 
@@ -10,6 +11,7 @@ from jaxtyping import Bool, Int, UInt32
 
 from jaxoff.data.arrays import Array, anywhere, cast, lookup, namespace, pytree, scatter
 from jaxoff.data.batching import batch_last
+from jaxoff.data.tuning import tuning
 from jaxoff.sampling import bits
 from jaxoff.sampling.alias import alias_tables
 from jaxoff.sampling.bits import Word
@@ -107,7 +109,8 @@ def fold(
     def block(carry: tuple[Array, Word, _Lanes, T]) -> tuple[Array, Word, _Lanes, T]:
         count, state, lanes, result = carry
         random = bits.packed(bits.substreams(state, _TURNS))
-        lanes, arcs = jax.lax.scan(lambda lanes, x: _move(table, lanes, x), lanes, random)
+        move = functools.partial(_move, table)
+        lanes, arcs = jax.lax.scan(move, lanes, random, unroll=tuning().unroll)
         return count + 1, bits.advance(state, _TURNS), lanes, visit(result, arcs)
 
     def busy(lanes: _Lanes) -> Array:
@@ -142,7 +145,7 @@ def _move(table: Tables, lanes: _Lanes, random: bits.Packed) -> tuple[_Lanes, In
 def _draw(table: Tables, items: tuple[Word, Int[Array, " D"]]) -> tuple[Array, Array]:
     # Small models are batched many at a time. Large ones are not, and need lanes of their own.
     size, batch = table.rest + 1, len(items[1])
-    lanes = min(max(size // 1024, 1), 64)
+    lanes = min(max(size // 1024, tuning().lanes[0]), 64)
     if size * batch >= 2**31:
         raise ValueError(f"{batch:,} datasets of {size:,} counts are too many for one batch")
     first = jnp.tile(jnp.arange(batch, dtype=jnp.int32) * size, lanes)

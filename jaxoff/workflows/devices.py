@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxoff.data.tiles import tile_size
+from jaxoff.data.tiles import mapped_in_tiles
 
 T = TypeVar("T")
 _SMALL = 2**14  # Smaller arrays are quicker to pass with each call than to keep on a device.
@@ -22,19 +22,14 @@ def spread(function: Callable[..., T], shared: Any, *batched: Any, entries: int 
     """Map `function(shared, *item)` over a batch, of which each local device takes a part.
 
     With `shard_map`, each device's loops end on their own and nothing is communicated. A CPU
-    takes items of many `entries` one at a time, which keeps each in cache.
+    takes as many items at once as fit its cache, if each works on `entries` numbers.
     """
-
-    def mapped(shared: Any, *batched: Any) -> T:
-        if jax.default_backend() == "cpu" and tile_size(entries) == 1:
-            return jax.lax.map(lambda item: function(shared, *item), batched)
-        return jax.vmap(functools.partial(function, shared))(*batched)
-
+    mapped: Callable[..., T] = functools.partial(mapped_in_tiles, function, entries)
     if jax.local_device_count() > 1:
         part = PartitionSpec("batch")
         specs = (PartitionSpec(), *[part] * len(batched))
-        return jax.shard_map(mapped, mesh=_mesh(), in_specs=specs, out_specs=part, check_vma=False)(
-            shared, *batched
+        mapped = jax.shard_map(
+            mapped, mesh=_mesh(), in_specs=specs, out_specs=part, check_vma=False
         )
     return mapped(shared, *batched)
 

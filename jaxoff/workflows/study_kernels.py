@@ -199,7 +199,7 @@ def _score_paths(
         steps = as_episodes(task.legend, paths) if whole else None
         return _score(key, task, tally_paths(task.legend, paths), steps, methods)
 
-    return spread(one, task, keys, paths, entries=task.legend.reward.size)
+    return spread(one, task, keys, paths, entries=task.legend.reward.size + capacity)
 
 
 def _score(
