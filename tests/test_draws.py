@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from jaxoff.sampling import bits, draws
+from jaxoff.sampling import bits, draws, walking
 from jaxoff.sampling.alias import alias_tables
+from jaxoff.sampling.graph import Graph
 
 SHAPE = 2000, 100
 
@@ -79,3 +80,14 @@ def test_alias_tables_hold_their_laws(build, dtype):
         implied = threshold + np.bincount(alias, 1 - threshold.astype(float), 300)
         expected = weight / np.bincount(law, weight)[law] * np.bincount(law)[law]
         np.testing.assert_allclose(implied, expected, rtol=1000 * np.finfo(dtype).eps)
+
+
+def test_a_walks_packed_tables_keep_a_rare_arcs_rate(dtype):
+    law = np.array([1e-9, 0.25, 0, 0.6, 0.15 - 1e-9, 1])
+    source, target = np.array([0, 0, 0, 0, 0, 1], np.int32), np.array([0, 0, 1, 1, 1, 0], np.int32)
+    table = walking.tables(Graph(source, target, law, None, 1))
+    high, low = (x[:5].astype(np.uint64) for x in bits.halves(table.choice))
+    alias = low & table.alias_bits
+    kept = high * 2.0**-32 + (low - alias) * 2.0**-64
+    drawn = (kept + np.bincount(alias.astype(int), 1 - kept, 5)) / 5
+    np.testing.assert_allclose(drawn, law[:5], rtol=1e-8)

@@ -189,7 +189,7 @@ def test_occupancy_of_a_huge_chain_balances_its_flows(x64):
     np.testing.assert_allclose(visits, arrivals, atol=1e-14)
 
 
-@pytest.mark.parametrize("size", [12, 48])
+@pytest.mark.parametrize("size", [12, 70])
 def test_a_large_batch_goes_in_tiles_and_gives_the_same_values(size, x64):
     count, random = 2**19 // size**2 + 7, np.random.default_rng(size)
     transition = random.dirichlet(np.ones(size), (count, size, 1))
@@ -208,3 +208,33 @@ def test_full_width_rows_need_not_be_in_the_order_of_their_successors(x64):
     mdp = jo.MDP.from_dense(transition, reward, 0.9, start, width=len(start))
     exact = dense_values(transition, reward, 0.9, policy)
     np.testing.assert_allclose(jo.state_values(mdp, policy), exact, rtol=1e-12)
+
+
+def test_a_batch_of_dense_models_has_each_ones_occupancy_and_gradient(x64):
+    tables = [random_tables(seed, 44, 2) for seed in range(2)]
+    transition, reward, start, policy = map(np.stack, zip(*tables, strict=True))
+    terminal = np.arange(44) == 5
+
+    def both(transition, reward, start, policy):
+        def model(reward):
+            return jo.MDP.from_dense(transition, reward, 1.0, start, terminal)
+
+        by_reward = jax.grad(lambda r: jo.value(model(r), policy))(reward)
+        return by_reward, jo.occupancy(model(reward), policy)
+
+    live = policy * ~terminal[None, :, None]
+    system = np.eye(44) - np.einsum("dsa,dsaq->dqs", live, transition)
+    exact = np.linalg.solve(system, start[..., None]) * live
+    for result in jax.jit(jax.vmap(both))(transition, reward, start, policy):
+        np.testing.assert_allclose(result, exact, rtol=1e-11, atol=1e-13)
+
+
+def test_a_large_estimate_from_few_steps_is_solved_as_its_table_is(x64):
+    transition, reward, start, policy = random_tables(0, 300, 2)
+    mdp = jo.MDP.from_dense(transition, reward, 0.9, start)
+    counts = jo.sample_counts(jax.random.key(0), mdp, policy, 40)
+    model = jo.estimate(counts, 0.9, reward, start, unseen="self_loop")
+    assert model.probability.shape[1] == 2
+    exact = dense_values(np.asarray(model.to_dense()), reward, 0.9, policy)
+    np.testing.assert_allclose(jo.state_values(model, policy), exact, atol=1e-12)
+    assert (jo.occupancy(model, policy) * reward).sum() == pytest.approx(start @ exact)

@@ -1,11 +1,28 @@
 """Control over what `vmap` does with a loop, where its own rule would be slow."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+
+
+def mapped(function: Callable[..., Any], batched: Sequence[Any]) -> Callable[..., Any]:
+    """Return `vmap` over the leaves of the arguments that are flagged in `batched`."""
+    return jax.vmap(function, jax.tree.map(lambda flag: 0 if flag else None, tuple(batched)))
+
+
+def when_batched(alone: Callable[..., Any], together: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `alone`, for which `vmap` over the first argument uses its equivalent `together`."""
+    wrapped = jax.custom_batching.custom_vmap(alone)
+
+    @wrapped.def_vmap
+    def rule(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
+        result = mapped(together if any(jax.tree.leaves(batched[0])) else alone, batched)(*args)
+        return result, jax.tree.map(lambda _: True, result)
+
+    return wrapped
 
 
 def batch_last(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
@@ -19,8 +36,7 @@ def batch_last(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
     @wrapped.def_vmap
     def rule(size: int, batched: list[Any], shared: Any, items: Any) -> tuple[Any, Any]:
         if any(jax.tree.leaves(batched[0])):
-            axes = jax.tree.map(lambda flag: 0 if flag else None, tuple(batched))
-            result = jax.vmap(function, axes)(shared, items)
+            result = mapped(function, batched)(shared, items)
         else:
 
             def joined(x: Any, flag: bool) -> Any:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxoff.data.arrays import concrete, kernel
+from jaxoff.data.batching import mapped
 from jaxoff.data.tuning import num_cores
 
 T = TypeVar("T")
@@ -17,8 +18,8 @@ _TILE, _LARGE = 2**14, 2**19  # Entries that stay in cache, and that are worth t
 _LEAST = 8  # Fewer items than this gain nothing from being batched.
 
 
-def tiled(function: Callable[..., T], entries: int, *args: Any) -> T:
-    """Call a jitted function, which works on about `entries` numbers.
+def tiled(function: Callable[..., T], entries: int, tile: int, *args: Any) -> T:
+    """Call a jitted function of about `entries` numbers, of which `tile` calls go well together.
 
     JAX's own `vmap` would stream the whole batch through memory once for each operation.
     Derivatives are those of the function, batched as usual.
@@ -26,7 +27,7 @@ def tiled(function: Callable[..., T], entries: int, *args: Any) -> T:
     if concrete(args) or jax.default_backend() != "cpu":
         return function(*args)
     batching = jax.custom_batching.custom_vmap(function)
-    batching.def_vmap(functools.partial(_batched, function, entries))
+    batching.def_vmap(functools.partial(_batched, function, entries, tile))
     wrapped = jax.custom_jvp(lambda *args: batching(*args))
     wrapped.defjvp(functools.partial(_plain_jvp, function), symbolic_zeros=True)
     return wrapped(*args)
@@ -47,9 +48,9 @@ def tile_size(entries: int) -> int:
 
 
 def _batched(
-    function: Callable[..., T], entries: int, size: int, batched: list[Any], *args: Any
+    function: Callable[..., T], entries: int, tile: int, size: int, batched: list[Any], *args: Any
 ) -> tuple[T, Any]:
-    flags, tile = tuple(jax.tree.leaves(batched)), tile_size(entries)
+    flags = tuple(jax.tree.leaves(batched))
     if size * entries < _LARGE:
         result = _mapped(function, flags, args)
     elif concrete(args):
@@ -60,8 +61,7 @@ def _batched(
 
 
 def _mapped(function: Callable[..., T], flags: tuple[bool, ...], args: tuple) -> T:
-    axes = jax.tree.unflatten(jax.tree.structure(args), [0 if flag else None for flag in flags])
-    return jax.vmap(function, axes)(*args)
+    return mapped(function, jax.tree.unflatten(jax.tree.structure(args), flags))(*args)
 
 
 def _on_all_cores(

@@ -16,7 +16,8 @@ class Tuning(NamedTuple):
         lanes: The least lanes that count one dataset's steps, and the most that record them.
         unroll: How many turns of a walk are compiled as one.
         flops_per_cell: LU is chosen while S**3 is below this many times the number of cells.
-        small_system: The most states whose systems are solved without LAPACK.
+        small_system: The most states whose systems are solved by plain elimination.
+        blocked_system: The most whose batched systems are solved by blocks.
     """
 
     steps_per_split: int
@@ -26,12 +27,13 @@ class Tuning(NamedTuple):
     unroll: int
     flops_per_cell: int
     small_system: int
+    blocked_system: int
 
 
-_CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40)
+_CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40, 384)
 # Not measured. An accelerator pays for each operation in a chain and little for its width, so
 # these make loops short and wide.
-_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0)
+_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0)
 
 
 def tuning() -> Tuning:

@@ -250,8 +250,20 @@ def matrix(chain: Chain, then: Callable[[Array], Array] = lambda x: x) -> Float[
 
     if width != size or len(chain.spill):
         return scattered()
-    shuffled = (chain.next_state != jnp.arange(size, dtype=np.int32)[None]).any(axis=1)
-    return jax.lax.cond(anywhere(shuffled), scattered, in_order)
+    return jax.lax.cond(anywhere(_shuffled(chain.next_state)), scattered, in_order)
+
+
+def _shuffled(next_state: Int[Array, "R S"]) -> Bool[Array, ""]:
+    """XLA vectorises a reduction to two results, and not `any`."""
+    shift = next_state - jnp.arange(next_state.shape[1], dtype=next_state.dtype)[None]
+    zero = np.zeros((), shift.dtype)
+    low, high = jax.lax.reduce(
+        (shift, shift),
+        (zero, zero),
+        lambda a, b: (jnp.minimum(a[0], b[0]), jnp.maximum(a[1], b[1])),
+        (0, 1),
+    )
+    return low < high
 
 
 def _shared(chain: Chain) -> list[tuple[Array, Array]]:

@@ -30,7 +30,7 @@ from jaxoff.solvers.chain import (
     push,
     reachable,
 )
-from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.linear import batch_tile, resolvent
 
 # Takes a model, a checked policy and a horizon to a result, and whether it holds from the start.
 Quantity = Callable[[MDP, Array, Any], tuple[Any, Bool[Array, ""]]]
@@ -99,7 +99,8 @@ def flagged(
     quantity: Quantity, mdp: MDP, policy: Array, valid: Array, horizon: int | None
 ) -> tuple[Any, Bool[Array, ""]]:
     """Compute a quantity for a checked policy: NaN, gradient included, where it fails."""
-    return tiled(_flagging(quantity, horizon), mdp.probability.size, mdp, policy, valid)
+    cells, compute = mdp.probability.size, _flagging(quantity, horizon)
+    return tiled(compute, cells, batch_tile(mdp.num_states, cells), mdp, policy, valid)
 
 
 @functools.lru_cache(maxsize=256)
@@ -118,7 +119,7 @@ def _flagging(quantity: Quantity, horizon: int | None) -> Callable[..., tuple[An
 def solved_values(chain: Chain, horizon: int | None) -> tuple[Array, Bool[Array, " S"]]:
     """Return the values and which of them can be trusted. The others are finite, and no more."""
     if horizon is None:
-        inverse = resolvent(chain)
+        inverse = resolvent(chain, once=True)
         values, trusted = inverse.apply(chain.reward), inverse.trusted
     else:
         values, trusted = jnp.zeros_like(chain.reward), jnp.ones(len(chain.reward), bool)
@@ -155,7 +156,7 @@ def _action_values(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array,
 def _occupancy(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
     chain = induce(mdp, policy)
     if horizon is None:
-        inverse = resolvent(chain)
+        inverse = resolvent(chain, once=True)
         states, solved = inverse.apply_transposed(mdp.initial), from_start(mdp, inverse.trusted)
     else:
         states = jax.lax.fori_loop(

@@ -9,8 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import Array, anywhere
+from jaxoff.data.batching import when_batched
+from jaxoff.data.tiles import tile_size
 from jaxoff.data.tuning import tuning
-from jaxoff.solvers import dense, krylov, small
+from jaxoff.solvers import blocked, dense, krylov, small
 from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying, surely_ends
 
 # A solve loses about eps x episode length of relative accuracy. Beyond this it is refused.
@@ -40,8 +42,22 @@ def is_direct(num_states: int, num_cells: int) -> bool:
     return num_states <= 200 or (num_states <= 4096 and affordable)
 
 
-def resolvent(chain: Chain, direct: bool | None = None) -> Resolvent:
-    """Prepare to solve with a chain: by LU if it is small or dense, and iteratively otherwise."""
+def batch_tile(num_states: int, num_cells: int) -> int:
+    """Return how many models of a large batch a CPU should solve together."""
+    return blocked.TILE if _in_blocks(num_states, num_cells) else tile_size(num_cells)
+
+
+def _in_blocks(num_states: int, num_cells: int) -> bool:
+    """On a sparse model, a faster elimination would not repay its compilation."""
+    middling = tuning().small_system < num_states <= tuning().blocked_system
+    return middling and 2 * num_cells >= num_states**2
+
+
+def resolvent(chain: Chain, direct: bool | None = None, *, once: bool = False) -> Resolvent:
+    """Prepare to solve with a chain: by LU if it is small or dense, and iteratively otherwise.
+
+    With `once`, it may keep no factors, and leave a residual above rounding level.
+    """
     ends, dtype = surely_ends(chain), chain.flow.dtype
     discount = jnp.where(ends, chain.discount, 0)
 
@@ -51,7 +67,9 @@ def resolvent(chain: Chain, direct: bool | None = None) -> Resolvent:
     if direct is None:
         direct = is_direct(len(ends), chain.flow.size)
     fixed_chain, fixed_discount = jax.lax.stop_gradient((chain, discount))
-    forward, backward = (_factorised if direct else _iterative)(fixed_chain, fixed_discount)
+    afresh = once and _in_blocks(len(ends), chain.flow.size)
+    method = _afresh if afresh else _factorised if direct else _iterative
+    forward, backward = method(fixed_chain, fixed_discount)
 
     def apply(rhs: Float[Array, " S"]) -> Float[Array, " S"]:
         return jax.lax.custom_linear_solve(system, rhs, forward, backward)
@@ -63,7 +81,8 @@ def resolvent(chain: Chain, direct: bool | None = None) -> Resolvent:
         return jax.lax.custom_linear_solve(transposed, rhs, backward, forward)
 
     def short_enough() -> Bool[Array, " S"]:
-        lengths = forward(None, jnp.ones(len(ends), dtype), tolerance=0.01)
+        solve = _factorised(fixed_chain, fixed_discount)[0] if afresh else forward
+        lengths = solve(None, jnp.ones(len(ends), dtype), tolerance=0.01)
         return (lengths > 0.5) & (lengths * jnp.finfo(dtype).eps <= MAX_ROUNDING)
 
     doubtful = jnp.finfo(dtype).eps > MAX_ROUNDING * (1 - fixed_chain.discount)
@@ -82,6 +101,22 @@ def _factorised(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, C
         lambda _, rhs, tolerance=0: method.solve(factors, rhs),
         lambda _, rhs: method.solve_transposed(factors, rhs),
     )
+
+
+def _afresh(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
+    """Solve one system by LU, and a batch of them by blocks."""
+
+    def solver(transposed: bool) -> Callable:
+        def alone(parts: tuple[Chain, Array], rhs: Array) -> Array:
+            return _factorised(*parts)[transposed](None, rhs)
+
+        def together(parts: tuple[Chain, Array], rhs: Array) -> Array:
+            system = _system_matrix(*parts)
+            return blocked.solve(system.T if transposed else system, rhs)
+
+        return lambda _, rhs: when_batched(alone, together)((chain, discount), rhs)
+
+    return solver(False), solver(True)
 
 
 def _iterative(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:

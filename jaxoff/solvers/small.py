@@ -18,7 +18,12 @@ from jaxoff.data.batching import batch_last
 
 def factorise(build: Callable[..., Float[Array, "S S"]], *parts: Any) -> Float[Array, "S S"]:
     """Return the steps that invert the matrix `build(*parts)`."""
-    return _eliminate((), build(*parts))
+    return _eliminate((), build(*parts))[1]
+
+
+def inverse(matrix: Float[Array, "S S"]) -> Float[Array, "S S"]:
+    """Return the inverse, which takes the matrix's place as its columns are eliminated."""
+    return _eliminate((), matrix)[0]
 
 
 def solve(steps: Float[Array, "S S"], rhs: Float[Array, " S"]) -> Float[Array, " S"]:
@@ -40,12 +45,12 @@ def _unit(k: Array, size: int) -> Array:
 
 
 @batch_last
-def _eliminate(_: tuple, matrix: Float[Array, "S S D"]) -> Float[Array, "S S D"]:
+def _eliminate(_: tuple, matrix: Float[Array, "S S D"]) -> tuple[Array, Array]:
     size = len(matrix)
 
     def pivot(matrix: Array, k: Array) -> tuple[Array, Array]:
-        row = _at(matrix, k)
-        return (_at(matrix, k, 1) - _unit(k, size)) * (1 / _at(row, k))[None], row
+        row, unit = _at(matrix, k), _unit(k, size)
+        return (_at(matrix, k, 1) - unit) * (1 / _at(row, k))[None], row + unit
 
     # The pivots ride in the carry, so that the update is in place and recomputes nothing.
     def eliminate(carry: tuple[Array, Array, Array], k: Array) -> tuple[tuple, Array]:
@@ -54,7 +59,8 @@ def _eliminate(_: tuple, matrix: Float[Array, "S S D"]) -> Float[Array, "S S D"]
         return (matrix, *pivot(matrix, k + 1)), step
 
     order = jnp.arange(size, dtype=jnp.int32)
-    return jax.lax.scan(eliminate, (matrix, *pivot(matrix, jnp.int32(0))), order)[1]
+    (matrix, _, _), steps = jax.lax.scan(eliminate, (matrix, *pivot(matrix, order[0])), order)
+    return matrix, steps
 
 
 @batch_last
