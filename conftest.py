@@ -4,6 +4,7 @@ import os
 
 # The tests spend their time compiling, and little of it running what they compiled.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ["MPLBACKEND"] = "agg"
 
 import jax
 import numpy as np

@@ -9,6 +9,7 @@ from . import intervals as intervals
 from . import logs as logs
 from . import methods as methods
 from . import planning as planning
+from . import plot as plot
 from . import robust as robust
 from . import sampling as sampling
 from .data.counts import Counts as Counts

@@ -11,14 +11,14 @@ def locate_extra(package: str, extra: str) -> Path:
     spec = importlib.util.find_spec(package)
     if spec is None or spec.origin is None:
         raise ModuleNotFoundError(
-            f"this needs the package {package}, which comes with jaxoff's {extra!r} extra: "
-            f'run pip install ".[{extra}]" in a clone of jaxoff',
+            f"this needs the package {package}: run pip install {package.replace('_', '-')}, or "
+            f'pip install ".[{extra}]" in a clone of jaxoff',
             name=package,
         )
     return Path(spec.origin).parent
 
 
-def require_extra(package: str, extra: str) -> ModuleType:
-    """Import an optional package."""
-    locate_extra(package, extra)
-    return importlib.import_module(package)
+def require_extra(module: str, extra: str) -> ModuleType:
+    """Import an optional package, or a module of one."""
+    locate_extra(module.partition(".")[0], extra)
+    return importlib.import_module(module)

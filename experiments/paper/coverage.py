@@ -15,9 +15,10 @@ def run() -> None:
     (required, real) = figure.axes
     for index, length in enumerate(LENGTHS):
         mdp, policy = jo.envs.chain(length), np.tile([0.8, 0.2], (length, 1))
-        result = jo.study(KEY, mdp, policy, policy, SIZES, 1024)
-        errors = np.quantile(np.abs(result.errors), 0.95, axis=-1)
-        real.loglog(SIZES, errors, f"C{index}.-", label=f"{length} states")
+        named = {f"{length} states": jo.estimators.sample_mean}
+        result = jo.study(KEY, mdp, policy, policy, SIZES, 1024, estimator=named)
+        jo.plot.errors(result, axis=real)
+        errors = result.error_quantile(0.95)[:, 0]
         enough = next(size for size, error in zip(SIZES, errors, strict=True) if error <= EPSILON)
         for constants, style in [("paper", "--"), ("tight", "-")]:
             found = jo.bounds.requirement(mdp, policy, policy, EPSILON, constants=constants)
@@ -38,7 +39,6 @@ def run() -> None:
     title = "Theorem 1: paper (dashed), tight (solid)"
     required.set(xlabel="beta", ylabel=f"episodes for an error of {EPSILON}", title=title)
     real.axhline(EPSILON, color="k", linestyle=":")
-    real.set(xlabel="episodes", ylabel="error at 95% confidence", title="The real error")
+    real.set_title("The real error")
     required.legend()
-    real.legend()
     output.save("coverage", rows, figure)

@@ -31,11 +31,9 @@ def run() -> None:
     result = jo.study(*problem, estimator=methods, unseen="self_loop")
     figure = output.new_figure(2)
     bias, rmse = figure.axes
-    for index, name in enumerate(methods):
+    for index in range(len(methods)):
         bias.errorbar(SIZES, result.bias[:, index], 2 * result.bias_stderr[:, index], fmt=".-")
-        rmse.loglog(SIZES, result.rmse[:, index], ".-", label=name)
     bias.set_yscale("symlog", linthresh=0.01)
     bias.set(xscale="log", xlabel="episodes", title="The value's bias, with two standard errors")
-    rmse.set(xlabel="episodes", title="Its root mean squared error")
-    rmse.legend()
+    jo.plot.errors(result, confidence=None, axis=rmse).set_title("Its whole error")
     output.save("dependence", result.rows(), figure)

@@ -33,7 +33,7 @@ def from_data(size: int) -> dict[str, float]:
 
 def run() -> None:
     result = jo.study(KEY, CHAIN, BEHAVIOR, TARGET, SIZES, DATASETS, estimator=ESTIMATORS)
-    errors = np.quantile(np.abs(result.errors), 0.95, axis=-1)
+    errors = result.error_quantile(0.95)
     rows = [
         {"episodes": size}
         | {
@@ -44,26 +44,20 @@ def run() -> None:
         | from_data(size)
         for size, error in zip(SIZES, errors, strict=True)
     ]
-    real = "sample_mean", "k.-", "real error, sample mean"
     panels = {
-        "Theorem 1, from the true model": [
-            ("paper", "C3-", "paper's constants"),
-            ("tight", "C0-", "tight constants"),
-            ("projected", "C7.--", "real error, projected"),
-            real,
-        ],
-        "From one dataset alone": [
-            ("certified", "C1-", "Theorem 1, certified"),
-            ("plug-in", "C0x", "Theorem 1, plug-in"),
-            ("simulation bound", "C4--", "simulation bound"),
-            ("robust interval", "C2-", "robust interval"),
-            real,
-        ],
+        "Theorem 1, from the true model": {
+            "paper": "paper's constants",
+            "tight": "tight constants",
+        },
+        "From one dataset alone": {
+            "certified": "Theorem 1, certified",
+            "plug-in": "Theorem 1, plug-in",
+            "simulation bound": "simulation bound",
+            "robust interval": "robust interval",
+        },
     }
     figure = output.new_figure(2)
-    for axis, (title, curves) in zip(figure.axes, panels.items(), strict=True):
-        for name, style, label in curves:
-            axis.loglog(SIZES, [row[name] for row in rows], style, label=label)
-        axis.set(xlabel="episodes", ylabel="error at 95% confidence", title=title, ylim=(1e-7, 1e2))
-        axis.legend(loc="lower left")
+    for axis, (title, labels) in zip(figure.axes, panels.items(), strict=True):
+        bounds = {label: [row[name] for row in rows] for name, label in labels.items()}
+        jo.plot.errors(result, bounds, axis=axis).set(title=title, ylim=(1e-7, 1e2))
     output.save("theorem_one", rows, figure)

@@ -140,6 +140,10 @@ class Study:
 
         return _over(self.estimates, stderr, least=2)
 
+    def error_quantile(self, level: float) -> Summary:
+        """Return the absolute error that this share of the datasets stays within."""
+        return _over(np.abs(self.errors), lambda x: np.quantile(x, level))
+
     def rows(self) -> list[dict[str, Any]]:
         """Return one record for each episode count and estimator, as `pandas.DataFrame` reads."""
         columns = {name: np.ravel(x).tolist() for name, x in self._summaries().items()}

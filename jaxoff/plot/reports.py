@@ -1,0 +1,105 @@
+"""Plots of what `evaluate` and `compare` return."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxoff.plot import canvas
+from jaxoff.plot.canvas import Axes
+from jaxoff.workflows.comparison import Comparison
+from jaxoff.workflows.report import Estimate, Report
+
+_BEHAVIOR = "logged behavior"
+
+
+class _Row(NamedTuple):
+    name: str
+    estimate: Estimate
+    certified: tuple[float, float] | None = None
+    color: str = "C0"
+
+
+def intervals(
+    result: Comparison | Report | Mapping[str, Report],
+    *,
+    gain: bool = False,
+    certified: bool = True,
+    axis: Axes | None = None,
+) -> Axes:
+    """Draw each policy's value with its intervals, and under them the logged behavior's.
+
+    An infinite end runs to the edge, and ends in an arrow.
+
+    Args:
+        result: What `jo.compare` or `jo.evaluate` returned, or several reports by name.
+        gain: Draw the paired gains over the baseline instead. Judge a difference by these: two
+            intervals of values can overlap although the gain is sure.
+        certified: Draw the certified intervals too, where the reports have them.
+        axis: Where to draw. By default, in a new figure.
+
+    >>> log = dict(episode=range(200), state=["new"] * 200, action=["mail", "call"] * 100)
+    >>> log["reward"] = [0, 1, 1, 1, 0, 0, 0, 1] * 25
+    >>> axis = jo.plot.intervals(jo.evaluate(log, {"new": "call"}, ends="terminated"))
+    >>> [label.get_text() for label in axis.get_yticklabels()]
+    ['policy', 'logged behavior']
+    """
+    reports = _read_reports(result)
+    rows, xlabel = _gains(result, reports) if gain else (_values(reports), "value")
+    level = f"{100 * next(iter(reports.values())).confidence:g}%"
+    axis = canvas.open_rows(axis, [canvas.text(row.name) for row in rows], inches=0.35)
+    values, colors = [row.estimate.value for row in rows], [row.color for row in rows]
+    approximate = np.array([row.estimate.interval for row in rows])
+    proved = np.array([(certified and row.certified) or (np.nan, np.nan) for row in rows])
+    _frame(axis, np.concatenate([values, approximate.ravel(), proved.ravel(), [0] * gain]))
+    axis.plot(values, range(len(rows)), "o", color="k", markerfacecolor="w", zorder=3,
+              label="estimate")  # fmt: skip
+    _spans(axis, approximate, colors, linewidth=4, label=f"{level} interval")
+    if not np.isnan(proved).all():
+        _spans(axis, proved, colors, linewidth=1, label=f"{level} certified")
+    if gain:
+        axis.axvline(0, color="k", linestyle="--", linewidth=1)
+    return canvas.finish_rows(axis, xlabel)
+
+
+def _read_reports(result: object) -> Mapping[str, Report]:
+    if isinstance(result, Comparison):
+        return result.reports
+    reports: Any = result if isinstance(result, Mapping) and result else {"policy": result}
+    for report in reports.values():
+        canvas.expect("result", report, Report, "a comparison, a report, or reports by name")
+    if len(levels := {report.confidence for report in reports.values()}) > 1:
+        raise ValueError(f"the reports have different confidence levels: {sorted(levels)}")
+    return reports
+
+
+def _values(reports: Mapping[str, Report]) -> list[_Row]:
+    rows = [_Row(name, x.estimate, x.certified) for name, x in reports.items()]
+    # Reports from different logs have no one behavior to show.
+    behavior, *others = {x.behavior for x in reports.values()}
+    return rows if others or behavior is None else [*rows, _Row(_BEHAVIOR, behavior, color="0.5")]
+
+
+def _gains(result: object, reports: Mapping[str, Report]) -> tuple[list[_Row], str]:
+    gains, baseline = {k: x.gain for k, x in reports.items() if x.gain}, f"the {_BEHAVIOR}"
+    if isinstance(result, Comparison) and result.baseline in reports:
+        gains, baseline = dict(result.differences), canvas.text(result.baseline).lstrip()
+    if not gains:
+        raise ValueError("this result has no gain to draw")
+    return [_Row(*pair) for pair in gains.items()], f"paired gain over {baseline}"
+
+
+def _frame(axis: Axes, points: np.ndarray) -> None:
+    finite = points[np.isfinite(points)]
+    margin = (np.ptp(finite) or abs(finite[0]) or 1) * (0.15 if np.isinf(points).any() else 0.05)
+    axis.set_xlim(finite.min() - margin, finite.max() + margin)
+
+
+def _spans(axis: Axes, ends: np.ndarray, colors: list[str], **style: Any) -> None:
+    left, right = axis.get_xlim()
+    inset = 0.02 * (right - left)
+    shown = ends.clip(left + inset, right - inset)
+    axis.hlines(range(len(ends)), shown[:, 0], shown[:, 1], colors=colors, **style)
+    for row, side in np.argwhere(np.isinf(ends)):
+        size = 5 + style["linewidth"]
+        axis.plot(shown[row, side], row, "<>"[side], color=colors[row], markersize=size)

@@ -1,0 +1,151 @@
+"""Plots of a study."""
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxoff.data.arrays import ArrayLike
+from jaxoff.intervals.student import read_confidence
+from jaxoff.plot import canvas
+from jaxoff.plot.canvas import Axes
+from jaxoff.workflows.study_result import Study
+
+_MARKERS, _DASHES = "os^Dv<>", ("--", "-.", ":", (0, (6, 2, 1, 2, 1, 2)))
+_BINS, _TAIL = 40, 0.005
+
+
+def errors(
+    study: Study,
+    bounds: Mapping[str, ArrayLike] | None = None,
+    *,
+    confidence: float | None = 0.95,
+    axis: Axes | None = None,
+) -> Axes:
+    """Draw each estimator's error against the number of episodes, on logarithmic axes.
+
+    Failed datasets are left out, and a cross marks each point that had some.
+
+    Args:
+        study: What `jo.study` returned.
+        bounds: Curves to draw beside the errors, by name, with one number for each of
+            `study.num_episodes`.
+        confidence: Draw the absolute error that this share of the datasets stays within. None
+            draws the root mean squared error.
+        axis: Where to draw. By default, in a new figure.
+
+    >>> uniform = np.full((5, 2), 0.5)
+    >>> result = jo.study(jax.random.key(0), jo.envs.chain(), uniform, [1] * 5, num_datasets=256)
+    >>> jo.plot.errors(result, {"a bound": [0.5]}).get_ylabel()
+    'error at 95% confidence'
+    """
+    canvas.expect("study", study, Study, "what jo.study returns")
+    order = np.argsort(np.ravel(study.num_episodes), kind="stable")
+    sizes = np.ravel(study.num_episodes)[order].astype(float)
+    curves = {name: x[order] for name, x in _read_bounds(bounds, len(sizes)).items()}
+    heights, ylabel = _heights(study, confidence)
+    heights, failed = heights[order], _table(study, study.num_failed)[order, :, 0]
+    axis, names = canvas.open_axis(axis), np.ravel(study.estimator).tolist()
+    for name, y, marker in zip(names, heights.T, itertools.cycle(_MARKERS)):
+        _curve(axis, sizes, y, name, marker=marker, markersize=4)
+    for (name, y), dashes in zip(curves.items(), itertools.cycle(_DASHES)):
+        _curve(axis, sizes, y, name, linestyle=dashes, marker="_" if len(y) == 1 else "")
+    if failed.any():
+        label = f"failed datasets left out (up to {failed.max():,} of {study.num_datasets:,})"
+        at = np.nonzero(failed)
+        axis.plot(sizes[at[0]], _drawable(heights[at]), "kx", markersize=9, label=label)
+    axis.update_datalim([(size, 1) for size in sizes], updatey=False)
+    axis.set_xscale("log")
+    if any(np.isfinite(np.asarray(line.get_ydata())).any() for line in axis.lines):
+        axis.set_yscale("log")
+    return canvas.finish(axis, "episodes", ylabel)
+
+
+def spread(study: Study, *, axis: Axes | None = None) -> Axes:
+    """Draw a histogram of the estimates for each episode count and estimator, beside the truth.
+
+    Under each are its median and its middle 90%. The outer 0.5% at each end is not binned, so that
+    a few wild estimates do not flatten the rest. A row's label counts its failed datasets.
+
+    >>> uniform = np.full((5, 2), 0.5)
+    >>> result = jo.study(jax.random.key(0), jo.envs.chain(), uniform, [1] * 5, num_datasets=256)
+    >>> jo.plot.spread(result).get_xlabel()
+    'estimated value, over 256 datasets'
+    """
+    canvas.expect("study", study, Study, "what jo.study returns")
+    estimates = study.estimates.reshape(-1, study.num_datasets)
+    axis = canvas.open_rows(axis, _row_labels(study), inches=0.5)
+    for row, x in enumerate(estimates):
+        _histogram(axis, x[np.isfinite(x)], row, f"C{row % np.size(study.estimator)}")
+    low, median, high = (np.ravel(study.quantile(level)) for level in (0.05, 0.5, 0.95))
+    y = np.arange(len(estimates)) + 0.35
+    axis.hlines(y, low, high, color="k", linewidth=1.5, label="middle 90%")
+    axis.plot(median, y, "ko", markersize=4, label="median")
+    axis.axvline(study.truth, color="k", linestyle="--", linewidth=1, label="true value")
+    truths = np.ma.masked_invalid(study.truths.reshape(estimates.shape))
+    if (other := np.ma.filled((truths != study.truth).any(axis=1), False)).any():
+        label = "mean of what it estimates"
+        axis.plot(truths.mean(axis=1)[other], y[other], "kd", fillstyle="none", label=label)
+    return canvas.finish_rows(axis, f"estimated value, over {study.num_datasets:,} datasets")
+
+
+def _table(study: Study, x: ArrayLike) -> np.ndarray:
+    """Give back the axes of episode counts and estimators, which a study may lack."""
+    return np.reshape(x, (np.size(study.num_episodes), np.size(study.estimator), -1))
+
+
+def _heights(study: Study, confidence: float | None) -> tuple[Float[np.ndarray, "N E"], str]:
+    if confidence is None:
+        return _table(study, study.rmse)[..., 0], "root mean squared error"
+    level = read_confidence(confidence)
+    label = f"error at {100 * level:g}% confidence"
+    return _table(study, study.error_quantile(level))[..., 0], label
+
+
+def _read_bounds(bounds: Mapping[str, ArrayLike] | None, size: int) -> dict[str, np.ndarray]:
+    canvas.expect("bounds", bounds, Mapping | None, "a dictionary from names to curves")
+    curves = {name: np.ravel(np.asarray(x, float)) for name, x in (bounds or {}).items()}
+    for name, x in curves.items():
+        if len(x) != size:
+            raise ValueError(
+                f"the bound {name!r} has {len(x)} numbers; expected {size}, one for each of the "
+                "study's episode counts"
+            )
+    return curves
+
+
+def _drawable(y: np.ndarray) -> np.ndarray:
+    return np.where(np.isfinite(y) & (y > 0), y, np.nan)
+
+
+def _curve(axis: Axes, x: np.ndarray, y: np.ndarray, name: str, **style: Any) -> None:
+    """Draw a curve, and say in its label what a logarithmic axis cannot show."""
+    gaps = {"zero": y <= 0, "infinite": y == np.inf, "no value": np.isnan(y)}
+    notes = ", ".join(f"{kind} at {at.sum()}" for kind, at in gaps.items() if at.any())
+    label = canvas.text(name) + (f" ({notes} of {len(y)} sizes)" if notes else "")
+    axis.plot(x, _drawable(y), label=label, **style)
+
+
+def _row_labels(study: Study) -> list[str]:
+    sizes, names = np.ravel(study.num_episodes).tolist(), np.ravel(study.estimator)
+    rows = zip(itertools.product(sizes, names), np.ravel(study.num_failed), strict=True)
+    return [
+        (f"{canvas.text(name)}\n" if len(names) > 1 else "")
+        + canvas.counted(size, "episode")
+        + (f", {failed:,} failed" if failed else "")
+        for (size, name), failed in rows
+    ]
+
+
+def _histogram(axis: Axes, x: np.ndarray, row: int, color: str) -> None:
+    if not len(x):
+        return
+    low, high = np.quantile(x, _TAIL, method="lower"), np.quantile(x, 1 - _TAIL, method="higher")
+    edges, base = np.linspace(low, high, _BINS + 1), row + 0.25
+    counts, _ = np.histogram(x, edges)
+    # The outline keeps a histogram in sight when it is narrower than a pixel.
+    tops = base - 0.7 * counts / counts.max()
+    axis.stairs(tops, edges, baseline=base, fill=True, facecolor=(color, 0.6), edgecolor=color,
+                linewidth=0.6)  # fmt: skip
