@@ -43,7 +43,10 @@ def open_table(
     with tempfile.TemporaryDirectory(prefix="jaxoff") as folder:
         config: Any = _SETTINGS | {"temp_directory": folder}
         with duckdb.connect(config=config) as connection:
-            connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+            connection.execute("SET TimeZone = 'UTC'")
+            # In Jupyter without ipywidgets there is no bar, and DuckDB refuses the setting.
+            with contextlib.suppress(duckdb.InvalidInputException):
+                connection.execute("SET enable_progress_bar = false")
             body = None
             try:
                 if not is_path:
