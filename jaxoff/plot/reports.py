@@ -52,8 +52,8 @@ def intervals(
     approximate = np.array([row.estimate.interval for row in rows])
     proved = np.array([(certified and row.certified) or (np.nan, np.nan) for row in rows])
     _frame(axis, np.concatenate([values, approximate.ravel(), proved.ravel(), [0] * gain]))
-    axis.plot(values, range(len(rows)), "o", color="k", markerfacecolor="w", zorder=3,
-              label="estimate")  # fmt: skip
+    axis.plot(values, range(len(rows)), "o", color="k", markerfacecolor="w", markersize=5,
+              zorder=3, label="estimate")  # fmt: skip
     _spans(axis, approximate, colors, linewidth=4, label=f"{level} interval")
     if not np.isnan(proved).all():
         _spans(axis, proved, colors, linewidth=1, label=f"{level} certified")

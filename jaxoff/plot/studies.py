@@ -133,10 +133,16 @@ def _row_labels(study: Study) -> list[str]:
     rows = zip(itertools.product(sizes, names), np.ravel(study.num_failed), strict=True)
     return [
         (f"{canvas.text(name)}\n" if len(names) > 1 else "")
-        + canvas.counted(size, "episode")
+        + _episodes(size)
         + (f", {failed:,} failed" if failed else "")
         for (size, name), failed in rows
     ]
+
+
+def _episodes(size: int) -> str:
+    power = len(str(size)) - 1
+    huge = power >= 6 and size == 10**power
+    return f"$10^{{{power}}}$ episodes" if huge else canvas.counted(size, "episode")
 
 
 def _histogram(axis: Axes, x: np.ndarray, row: int, color: str) -> None:
