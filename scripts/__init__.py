@@ -1,0 +1,1 @@
+"""Tools for working on jaxoff. The Makefile runs them."""
