@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: study test lint benchmark experiments
+.PHONY: study test lint benchmark experiments notebooks docs
 
 study: $(VENV)/.core
 	$(BIN)/jaxoff study $(ARGS)
@@ -22,6 +22,13 @@ benchmark: $(VENV)/.experiments
 experiments: $(VENV)/.experiments
 	$(BIN)/python -m experiments.paper $(ARGS)
 
+# With ARGS=--store, the new outputs replace the stored ones.
+notebooks: $(VENV)/.notebooks
+	$(BIN)/python -m scripts.run_notebooks $(ARGS)
+
+docs: $(VENV)/.core
+	$(BIN)/python -m scripts.api_reference
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -29,6 +36,6 @@ $(VENV)/.core: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable .
 	touch $@
 
-$(VENV)/.test $(VENV)/.lint $(VENV)/.experiments: $(VENV)/.%: pyproject.toml | $(BIN)/python
+$(addprefix $(VENV)/.,test lint experiments notebooks): $(VENV)/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
