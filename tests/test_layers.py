@@ -4,7 +4,6 @@ from pathlib import Path
 PACKAGE = Path(__file__).parents[1] / "jaxoff"
 KERNELS = 1
 LAYERS = {"data": 0, "extras": 0, "tables": 0, "envs": 2, "logs": 2, "workflows": 3, "cli": 4}
-LAYERS["plot"] = 4
 
 
 def test_imports_point_to_the_same_or_an_earlier_layer():

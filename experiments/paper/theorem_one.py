@@ -1,5 +1,7 @@
 """The real error from 10 to 1e12 episodes, beside Theorem 1 and the estimates of it from data."""
 
+import dataclasses
+
 import jax
 import numpy as np
 
@@ -56,8 +58,9 @@ def run() -> None:
             "robust interval": "robust interval",
         },
     }
+    real = dataclasses.replace(result, estimator=("real error", "real error, projected"))
     figure = output.new_figure(2)
     for axis, (title, labels) in zip(figure.axes, panels.items(), strict=True):
         bounds = {label: [row[name] for row in rows] for name, label in labels.items()}
-        jo.plot.errors(result, bounds, axis=axis).set(title=title, ylim=(1e-7, 1e2))
+        jo.plot.errors(real, bounds, axis=axis).set(title=title, ylim=(1e-7, 1e2))
     output.save("theorem_one", rows, figure)

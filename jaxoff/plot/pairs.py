@@ -6,12 +6,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxoff import Counts, logs
 from jaxoff.data import checks
 from jaxoff.data.arrays import ArrayLike
-from jaxoff.data.counts import Counts
 from jaxoff.derivatives.gradient import Sensitivity
 from jaxoff.extras import require_extra
-from jaxoff.logs.log import Log
 from jaxoff.plot import canvas
 from jaxoff.plot.canvas import Axes
 
@@ -19,7 +18,7 @@ _DECADES, _MANY_POINTS, _WIDEST_NUMBERED = 6, 1000, 10
 _IMPORTANCE = "importance: occupancy \N{MULTIPLICATION SIGN} spread of outcomes"
 
 
-def coverage(log: Log | Counts, occupancy: ArrayLike, *, axis: Axes | None = None) -> Axes:
+def coverage(log: logs.Log | Counts, occupancy: ArrayLike, *, axis: Axes | None = None) -> Axes:
     """Draw each pair's logged steps against the target policy's occupancy of it.
 
     Pairs towards the bottom right are those that the target needs and the log lacks, and the three
@@ -35,8 +34,8 @@ def coverage(log: Log | Counts, occupancy: ArrayLike, *, axis: Axes | None = Non
     >>> jo.plot.coverage(log, [[1.0]]).get_legend().get_texts()[0].get_text()
     '1 logged pair: 100% of use'
     """
-    canvas.expect("log", log, Log | Counts, "a Log, from jo.logs.read, or Counts")
-    counts, labels = (log.counts, (log.states, log.actions)) if isinstance(log, Log) else (log, ())
+    canvas.expect("log", log, logs.Log | Counts, "a Log, from jo.logs.read, or Counts")
+    counts, *labels = (log,) if isinstance(log, Counts) else (log.counts, log.states, log.actions)
     if np.ndim(counts.valid) or not counts.valid:
         raise ValueError("these counts are invalid, or a batch; expected those of one dataset")
     visits = np.asarray(counts.visits, float)

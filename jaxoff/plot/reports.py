@@ -5,17 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxoff import Comparison, Report
 from jaxoff.plot import canvas
 from jaxoff.plot.canvas import Axes
-from jaxoff.workflows.comparison import Comparison
-from jaxoff.workflows.report import Estimate, Report
 
 _BEHAVIOR = "logged behavior"
 
 
 class _Row(NamedTuple):
     name: str
-    estimate: Estimate
+    value: float
+    interval: tuple[float, float]
     certified: tuple[float, float] | None = None
     color: str = "C0"
 
@@ -48,8 +48,8 @@ def intervals(
     rows, xlabel = _gains(result, reports) if gain else (_values(reports), "value")
     level = f"{100 * next(iter(reports.values())).confidence:g}%"
     axis = canvas.open_rows(axis, [canvas.text(row.name) for row in rows], inches=0.35)
-    values, colors = [row.estimate.value for row in rows], [row.color for row in rows]
-    approximate = np.array([row.estimate.interval for row in rows])
+    values, colors = [row.value for row in rows], [row.color for row in rows]
+    approximate = np.array([row.interval for row in rows])
     proved = np.array([(certified and row.certified) or (np.nan, np.nan) for row in rows])
     _frame(axis, np.concatenate([values, approximate.ravel(), proved.ravel(), [0] * gain]))
     axis.plot(values, range(len(rows)), "o", color="k", markerfacecolor="w", markersize=5,
@@ -74,10 +74,12 @@ def _read_reports(result: object) -> Mapping[str, Report]:
 
 
 def _values(reports: Mapping[str, Report]) -> list[_Row]:
-    rows = [_Row(name, x.estimate, x.certified) for name, x in reports.items()]
+    rows = [_Row(name, x.value, x.interval, x.certified) for name, x in reports.items()]
     # Reports from different logs have no one behavior to show.
     behavior, *others = {x.behavior for x in reports.values()}
-    return rows if others or behavior is None else [*rows, _Row(_BEHAVIOR, behavior, color="0.5")]
+    if behavior is not None and not others:
+        rows.append(_Row(_BEHAVIOR, behavior.value, behavior.interval, color="0.5"))
+    return rows
 
 
 def _gains(result: object, reports: Mapping[str, Report]) -> tuple[list[_Row], str]:
@@ -86,7 +88,7 @@ def _gains(result: object, reports: Mapping[str, Report]) -> tuple[list[_Row], s
         gains, baseline = dict(result.differences), canvas.text(result.baseline).lstrip()
     if not gains:
         raise ValueError("this result has no gain to draw")
-    return [_Row(*pair) for pair in gains.items()], f"paired gain over {baseline}"
+    return [_Row(k, x.value, x.interval) for k, x in gains.items()], f"paired gain over {baseline}"
 
 
 def _frame(axis: Axes, points: np.ndarray) -> None:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
+from jaxoff import Study
 from jaxoff.data.arrays import ArrayLike
 from jaxoff.intervals.student import read_confidence
 from jaxoff.plot import canvas
 from jaxoff.plot.canvas import Axes
-from jaxoff.workflows.study_result import Study
 
 _MARKERS, _DASHES = "os^Dv<>", ("--", "-.", ":", (0, (6, 2, 1, 2, 1, 2)))
 _BINS, _TAIL = 40, 0.005
