@@ -152,6 +152,8 @@ def test_labels_stay_text_whatever_the_style(study, comparison):
 def test_bad_input_is_refused(study, comparison):
     with pytest.raises(ValueError, match="'b' has 3 numbers; expected 2"):
         jo.plot.errors(study, {"b": [1, 2, 3]})
+    with pytest.raises(ValueError, match="confidence is 95"):
+        jo.plot.errors(study, confidence=95)
     with pytest.raises(TypeError, match="study is a Comparison"):
         jo.plot.spread(comparison)
     with pytest.raises(TypeError, match="one matplotlib axis"):

@@ -9,7 +9,6 @@ from jaxtyping import Float
 
 from jaxoff import Study
 from jaxoff.data.arrays import ArrayLike
-from jaxoff.intervals.student import read_confidence
 from jaxoff.plot import canvas
 from jaxoff.plot.canvas import Axes
 
@@ -99,9 +98,10 @@ def _table(study: Study, x: ArrayLike) -> np.ndarray:
 def _heights(study: Study, confidence: float | None) -> tuple[Float[np.ndarray, "N E"], str]:
     if confidence is None:
         return _table(study, study.rmse)[..., 0], "root mean squared error"
-    level = read_confidence(confidence)
-    label = f"error at {100 * level:g}% confidence"
-    return _table(study, study.error_quantile(level))[..., 0], label
+    if not 0 < confidence <= 1:
+        raise ValueError(f"confidence is {confidence}; expected a share such as 0.95, or None")
+    label = f"error at {100 * confidence:g}% confidence"
+    return _table(study, study.error_quantile(confidence))[..., 0], label
 
 
 def _read_bounds(bounds: Mapping[str, ArrayLike] | None, size: int) -> dict[str, np.ndarray]:
