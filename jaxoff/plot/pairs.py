@@ -85,17 +85,19 @@ def sensitivity(
     importance = _importance(result)
     _check_labels("states", states, importance.shape[0])
     _check_labels("actions", actions, importance.shape[1])
-    rows = result.table(limit)
-    names = [_pair(row["state"], row["action"], states, actions) for row in rows]
+    pairs, limit = np.argwhere(importance > 0), checks.whole_number("limit", limit, 1)
+    order = np.argsort(-importance[importance > 0], kind="stable")
+    sizes, total = importance[importance > 0][order], importance.sum()
+    names = [_pair(s, a, states, actions) for s, a in pairs[order[:limit]]]
     axis = canvas.open_rows(axis, names, inches=0.25, legend=False)
-    bars = axis.barh(range(len(rows)), [row["importance"] for row in rows], height=0.7)
-    shares = [f"{row['share']:.1%}" for row in rows]
+    bars = axis.barh(range(len(names)), sizes[:limit], height=0.7)
+    shares = [f"{x / total:.1%}" for x in sizes[:limit]]
     axis.bar_label(bars, shares, padding=3, fontsize="small", **canvas.AS_TEXT)
     axis.set_xlim(0, 1.15 * importance.max() or 1)
-    rest = "" if rows else "\nno pair's outcomes move the value"
-    if others := np.count_nonzero(importance) - len(rows):
-        share = max(1 - sum(row["share"] for row in rows), 0)
-        rest = f"\nnot shown: {canvas.counted(others, 'pair')}, with {share:.1%} of the total"
+    rest = "" if names else "\nno pair's outcomes move the value"
+    if len(others := sizes[limit:]):
+        number = canvas.counted(len(others), "pair")
+        rest = f"\nnot shown: {number}, with {others.sum() / total:.1%} of the total"
     return canvas.finish(axis, _IMPORTANCE + rest)
 
 
