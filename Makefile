@@ -24,10 +24,10 @@ experiments: $(VENV)/.experiments
 
 # With ARGS=--store, the new outputs replace the stored ones.
 notebooks: $(VENV)/.notebooks
-	$(BIN)/python -m scripts.run_notebooks $(ARGS)
+	$(BIN)/python notebooks/run.py $(ARGS)
 
 docs: $(VENV)/.core
-	$(BIN)/python -m scripts.api_reference
+	$(BIN)/python docs/write_api.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -2,7 +2,7 @@ import dataclasses
 import inspect
 
 import jaxoff as jo
-from scripts import api_reference as api
+from docs import write_api as api
 
 
 def test_the_reference_is_current():

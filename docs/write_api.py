@@ -12,7 +12,7 @@ from typing import Any
 
 import jaxoff as jo
 
-PAGE = Path(__file__).parents[1] / "docs" / "api.md"
+PAGE = Path(__file__).with_name("api.md")
 _HEAD = """# API reference
 
 `make docs` writes this page from the docstrings. After `import jaxoff as jo`, the top-level names

@@ -1,1 +1,0 @@
-"""Tools for working on jaxoff. The Makefile runs them."""
