@@ -10,7 +10,7 @@ import jaxoff as jo
 from experiments.certificates import models
 from experiments.certificates.cases import CASES, LADDER, Case, simulate
 from jaxoff.certificates import parts
-from jaxoff.workflows.certify import certify
+from jaxoff.workflows.evaluate.certify import certify
 from tests.helpers import assert_lowers_for_cuda, keys, logged
 
 CASE = Case(LADDER, 0.9, start=(0.6, 0.4, 0), target=0.9)

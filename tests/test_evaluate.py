@@ -11,7 +11,7 @@ from scipy import stats
 
 import jaxoff as jo
 from jaxoff.intervals.slopes import linearise
-from jaxoff.workflows.assessment import assess
+from jaxoff.workflows.evaluate.assessment import assess
 from tests.helpers import public_data, uniform
 
 

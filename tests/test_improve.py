@@ -10,9 +10,9 @@ import pytest
 import jaxoff as jo
 from jaxoff.cli.main import main
 from jaxoff.decisions import holdout
-from jaxoff.workflows.certify import certify
-from jaxoff.workflows.improve import NAME, advise
-from jaxoff.workflows.splitting import split
+from jaxoff.workflows.evaluate.certify import certify
+from jaxoff.workflows.improve.driver import NAME, advise
+from jaxoff.workflows.improve.splitting import split
 
 # Two decisions in a row. Waiting pays best at first, but calling opens the better second state.
 PAYS = {"new": (0.4, 0.2), "cold": (0.1, 0.3), "warm": (0.9, 0.5)}
@@ -180,7 +180,7 @@ def test_the_certificate_is_of_held_out_episodes(table, monkeypatch):
         seen.append((episodes.num_episodes, counts.starts.sum(), options["num_pairs"]))
         return certify(episodes, counts, policy, **options | {"independent": False})
 
-    monkeypatch.setattr("jaxoff.workflows.improve.certify", spy)
+    monkeypatch.setattr("jaxoff.workflows.improve.driver.certify", spy)
     lower, upper = jo.improve(table, 1, return_range=(0, 2)).report.certified
     assert 0.75 < lower < 1.1 < upper < 1.5
     assert seen == [(1000, 1000, 3)]

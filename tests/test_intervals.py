@@ -9,8 +9,8 @@ from scipy import stats
 
 import jaxoff as jo
 from jaxoff.intervals.student import student_quantile
-from jaxoff.workflows import blocks
-from jaxoff.workflows.assessment import LOGGED, assess
+from jaxoff.workflows.evaluate.assessment import LOGGED, assess
+from jaxoff.workflows.shared import blocks
 from tests.helpers import REF_BEHAVIOR, REF_TARGET, assert_lowers_for_cuda, keys, random_tables
 
 TRANSITION, REWARD, START, TARGET = random_tables(0, states=4, actions=2, density=1)

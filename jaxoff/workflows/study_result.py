@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.tables import finite_or_none, text_table
+from jaxoff.workflows.shared.text import finite_or_none, text_table
 
 Summary = Any  # A float, or an array over the study's episode counts and estimators.
 _QUANTILES = (0.05, 0.5, 0.95)

@@ -12,8 +12,8 @@ import numpy as np
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.logs.policies import read_policies
-from jaxoff.workflows.presentation import Result, Section, label_cells, number, quoted, span
-from jaxoff.workflows.report import Report
+from jaxoff.workflows.evaluate.report import Report
+from jaxoff.workflows.shared.result import Result, Section, label_cells, number, quoted, span
 
 
 @dataclasses.dataclass(frozen=True)

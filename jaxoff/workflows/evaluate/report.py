@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoff.workflows.presentation import Result, Section, number, quoted, span
+from jaxoff.workflows.shared.result import Result, Section, number, quoted, span
 
 Label = Any
 _LISTED = 5

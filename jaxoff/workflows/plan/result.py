@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.workflows.presentation import Result, Section, label_cells, quoted
-from jaxoff.workflows.report import Label
+from jaxoff.workflows.evaluate.report import Label
+from jaxoff.workflows.shared.result import Result, Section, label_cells, quoted
 
 _LISTED = 5
 

@@ -21,9 +21,9 @@ from jaxoff.intervals.student import read_confidence
 from jaxoff.logs.log import Log
 from jaxoff.solvers.evaluation import traps
 from jaxoff.solvers.linear import is_direct
-from jaxoff.workflows.blocks import Index, map_blocks
 from jaxoff.workflows.chunks import DEFAULT_MEMORY, map_chunks
-from jaxoff.workflows.padding import grown, padded_counts
+from jaxoff.workflows.shared.blocks import Index, map_blocks
+from jaxoff.workflows.shared.padding import grown, padded_counts
 
 LOGGED = "logged"
 MAX_RESAMPLES = 10**6

@@ -13,18 +13,19 @@ from jaxoff.certificates.contradictions import check_episodes
 from jaxoff.certificates.question import ask
 from jaxoff.data.arrays import divide
 from jaxoff.decisions import holdout, propose
+from jaxoff.logs import known
+from jaxoff.logs.allowed import read_allowed
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.log import Log
 from jaxoff.logs.reading import read
-from jaxoff.workflows import findings, known
-from jaxoff.workflows.allowed import read_allowed
-from jaxoff.workflows.assessment import LOGGED, Assessment, assess
-from jaxoff.workflows.blocks import select
-from jaxoff.workflows.certify import Certificate, certify, one_path
-from jaxoff.workflows.evaluate import Range, name_step, read_settings
-from jaxoff.workflows.improvement import Change, Improvement
-from jaxoff.workflows.padding import grown, padded_counts
-from jaxoff.workflows.splitting import split
+from jaxoff.workflows.evaluate import findings
+from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess
+from jaxoff.workflows.evaluate.certify import Certificate, certify, one_path
+from jaxoff.workflows.evaluate.driver import Range, name_step, read_settings
+from jaxoff.workflows.improve.result import Change, Improvement
+from jaxoff.workflows.improve.splitting import split
+from jaxoff.workflows.shared.blocks import select
+from jaxoff.workflows.shared.padding import grown, padded_counts
 
 NAME = "policy"
 _DEPENDENT = (

@@ -11,9 +11,9 @@ from jaxoff.intervals.clusters import cluster_of
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.ranges import step_discount
 from jaxoff.intervals.slopes import Solved
-from jaxoff.workflows.assessment import LOGGED, Assessment
-from jaxoff.workflows.blocks import Index, select
-from jaxoff.workflows.report import Calibration
+from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment
+from jaxoff.workflows.evaluate.report import Calibration
+from jaxoff.workflows.shared.blocks import Index, select
 
 MAX_TESTED_STEPS = 2**17
 _FEWEST_UNITS, _STRETCH, _PRIOR_STEPS = 20, 8, 4

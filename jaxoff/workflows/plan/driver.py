@@ -14,9 +14,9 @@ from jaxoff.intervals.problem import fetched
 from jaxoff.planning.forecast import MAX_EPISODES, Forecast
 from jaxoff.planning.search import Candidate, Limits, read_limits, search
 from jaxoff.planning.variance import INFEASIBLE
-from jaxoff.workflows.evaluate import Range, read_settings
-from jaxoff.workflows.plan_result import LackingPair, Option, Plan
-from jaxoff.workflows.plan_sources import Question, Source, from_log, from_model
+from jaxoff.workflows.evaluate.driver import Range, read_settings
+from jaxoff.workflows.plan.result import LackingPair, Option, Plan
+from jaxoff.workflows.plan.sources import Question, Source, from_log, from_model
 
 _LISTED, _FEW_STEPS, _TRUST_STEPS = 10, 10, 30
 _GUESSED, _SHAKY = 0.25, 0.1

@@ -8,8 +8,8 @@ from jaxoff import importance
 from jaxoff.data.arrays import Array
 from jaxoff.data.episodes import Episodes
 from jaxoff.intervals.problem import Problem
-from jaxoff.workflows.padding import padded_episodes
-from jaxoff.workflows.report import Weighted
+from jaxoff.workflows.evaluate.report import Weighted
+from jaxoff.workflows.shared.padding import padded_episodes
 
 _FEW_EPISODES, _NEGLIGIBLE = 30, 1e-3
 

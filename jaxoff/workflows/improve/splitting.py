@@ -6,7 +6,7 @@ from jaxtyping import Int, UInt64
 from jaxoff.data.episodes import Episodes
 from jaxoff.decisions.holdout import roles
 from jaxoff.intervals.clusters import cluster_of
-from jaxoff.workflows.blocks import Index, map_blocks
+from jaxoff.workflows.shared.blocks import Index, map_blocks
 
 
 def split(episodes: Episodes, seed: int) -> tuple[Int[np.ndarray, " N"], Int[np.ndarray, " N"]]:

@@ -15,6 +15,7 @@ from jaxoff.intervals.assembly import sandwich
 from jaxoff.intervals.fits import Fit, fit
 from jaxoff.intervals.influence import markov_variance
 from jaxoff.intervals.problem import pose
+from jaxoff.logs import known
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.logs.policies import read_policies
@@ -22,9 +23,8 @@ from jaxoff.logs.reading import read
 from jaxoff.planning.forecast import Forecast, forecast
 from jaxoff.planning.lifetime import Lifetime, natural_limit
 from jaxoff.solvers.evaluation import value
-from jaxoff.workflows import known
-from jaxoff.workflows.assessment import Assessment, assess
-from jaxoff.workflows.padding import grown
+from jaxoff.workflows.evaluate.assessment import Assessment, assess
+from jaxoff.workflows.shared.padding import grown
 
 _AMPLE = 1e12
 _PRIOR_STEPS = np.append(0, np.geomspace(0.01, 1000, 11))

@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxoff.workflows.presentation import Result, Section, quoted, span
-from jaxoff.workflows.report import Estimate, Report
+from jaxoff.workflows.evaluate.report import Estimate, Report
+from jaxoff.workflows.shared.result import Result, Section, quoted, span
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

@@ -11,12 +11,18 @@ from jaxoff.intervals.influence import markov_variance, pair_variances, sample_s
 from jaxoff.intervals.problem import Problem
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.workflows import diagnostics
-from jaxoff.workflows.assessment import LOGGED, Assessment
-from jaxoff.workflows.certify import Certificate
-from jaxoff.workflows.presentation import number
-from jaxoff.workflows.report import Calibration, Estimate, Report, UnseenPair, VarianceSource
-from jaxoff.workflows.second_opinion import weighted_estimates
+from jaxoff.workflows.evaluate import diagnostics
+from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment
+from jaxoff.workflows.evaluate.certify import Certificate
+from jaxoff.workflows.evaluate.report import (
+    Calibration,
+    Estimate,
+    Report,
+    UnseenPair,
+    VarianceSource,
+)
+from jaxoff.workflows.evaluate.second_opinion import weighted_estimates
+from jaxoff.workflows.shared.result import number
 
 _LISTED, _MANY_CHOICES = 10, 5
 _UNJUDGED, _SIGNIFICANT, _FEW_STEPS, _FEW_CLUSTERS = 0.25, 1e-3, 10, 10

@@ -9,14 +9,15 @@ import numpy as np
 from jaxoff.data import checks
 from jaxoff.intervals.problem import read_range
 from jaxoff.intervals.student import read_confidence
+from jaxoff.logs import known
 from jaxoff.logs.log import Log
 from jaxoff.logs.policies import read_policies
 from jaxoff.logs.reading import read
-from jaxoff.workflows import findings, known
-from jaxoff.workflows.assessment import LOGGED, Assessment, assess, read_resamples
-from jaxoff.workflows.certify import certify
-from jaxoff.workflows.comparison import Comparison
-from jaxoff.workflows.report import Estimate, Report
+from jaxoff.workflows.evaluate import findings
+from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess, read_resamples
+from jaxoff.workflows.evaluate.certify import certify
+from jaxoff.workflows.evaluate.comparison import Comparison
+from jaxoff.workflows.evaluate.report import Estimate, Report
 
 Range = tuple[float, float] | None
 

@@ -13,7 +13,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from jaxoff.tables import text_table
+from jaxoff.workflows.shared.text import text_table
 
 _WIDTH, _LONGEST_LABEL = 100, 40
 _FORMULA_STARTS = ("=", "+", "-", "@")

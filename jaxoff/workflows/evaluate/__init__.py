@@ -1,0 +1,1 @@
+"""`evaluate` and `compare`: `assessment` and `certify` compute, and `findings` makes a `report`."""

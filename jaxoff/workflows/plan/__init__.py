@@ -1,0 +1,1 @@
+"""`plan`: `sources` reads a pilot or a model, and the `driver` searches for a behavior."""
