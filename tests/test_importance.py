@@ -203,7 +203,7 @@ def test_bad_input_is_refused_or_flagged(x64):
         real_log(dataclasses.replace(episodes, behavior_probability=None))
     with pytest.raises(ValueError, match="no episode shows its start"):
         real_log(dataclasses.replace(episodes, initial_state=0 * episodes.initial_state - 1))
-    with pytest.raises(TypeError, match="needs Episodes"):
+    with pytest.raises(TypeError, match="expected Episodes"):
         real_log(jo.count(episodes))
     with pytest.raises(TypeError, match=r"importance\.weigh"):
         importance.vanilla(episodes)

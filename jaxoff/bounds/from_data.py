@@ -7,13 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.bounds.inputs import Constants, amount, in_float64, log_inverse, scalar
+from jaxoff.bounds.inputs import Constants, amount, in_float64, log_inverse
 from jaxoff.bounds.recipes import Coverage, accuracy_of
 from jaxoff.bounds.theorem import BETAS, accuracy, check_recipe, from_occupancy, measures
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, namespace
-from jaxoff.data.checks import number
-from jaxoff.data.counts import Counts
+from jaxoff.data.checks import number, scalar
+from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.policy import read_probabilities
 from jaxoff.estimators.model import estimate
 from jaxoff.estimators.rows import sample_mean
@@ -46,10 +46,7 @@ def plug_in_accuracy(
     0.10
     """
     model = in_float64(estimate, counts, discount, reward, initial)
-    if behavior is None:
-        steps = cast(counts.visits, np.float64)
-        steps = steps + counts.layout.available * (steps.sum(axis=1, keepdims=True) == 0)
-        behavior = divide(steps, steps.sum(axis=1, keepdims=True))
+    behavior = frequencies(jax.device_get(counts)) if behavior is None else behavior
     num_episodes = cast(counts.starts, np.float64).sum()
     return accuracy(model, behavior, target, num_episodes, delta, constants)
 

@@ -6,7 +6,6 @@ from typing import Any, Literal, TypeVar
 import jax
 import numpy as np
 
-from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, concrete, namespace
 from jaxoff.data.checks import number
 from jaxoff.estimators.projection import projected
@@ -14,12 +13,6 @@ from jaxoff.estimators.rows import Estimator, sample_mean
 
 Constants = Literal["tight", "paper"]
 T = TypeVar("T")
-
-
-def one_of(name: str, x: str, *choices: str) -> None:
-    """Raise unless `x` is among the choices."""
-    if x not in choices:
-        raise ValueError(f"{name} is {x!r}; expected one of {', '.join(map(repr, choices))}")
 
 
 def check_estimator(estimator: Estimator) -> None:
@@ -31,11 +24,6 @@ def check_estimator(estimator: Estimator) -> None:
 def amount(name: str, x: ArrayLike) -> Array:
     """Read finite numbers that are not negative."""
     return number(name, x, 0, np.inf, "[)")
-
-
-def scalar(name: str, x: ArrayLike, low: float, high: float, ends: str = "[]") -> Array:
-    """Read one number in an interval."""
-    return checks.numeric(name, number(name, x, low, high, ends), ())
 
 
 def log_inverse(delta: ArrayLike) -> Array:

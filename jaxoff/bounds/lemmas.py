@@ -9,10 +9,10 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.bounds.inputs import Constants, amount, check_estimator, log_inverse, one_of, over
+from jaxoff.bounds.inputs import Constants, amount, check_estimator, log_inverse, over
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, namespace
-from jaxoff.data.checks import number
+from jaxoff.data.checks import number, one_of
 from jaxoff.estimators.projection import projected
 from jaxoff.estimators.rows import Estimator, sample_mean
 from jaxoff.robust.radius import log_subsets

@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.bounds import lemmas
-from jaxoff.bounds.inputs import Constants, amount, one_of, scalar
+from jaxoff.bounds.inputs import Constants, amount
 from jaxoff.data.arrays import Array, ArrayLike, kernel, namespace, pytree
-from jaxoff.data.checks import number
+from jaxoff.data.bisection import bisect
+from jaxoff.data.checks import number, one_of, scalar
 from jaxoff.estimators.rows import Estimator
 from jaxoff.solvers.visits import Visits
 
@@ -175,11 +176,9 @@ def accuracy_of(problem: Coverage, num_episodes: Array, delta: Array) -> Float[A
     trivial = problem.scale / (1 - problem.discount)
     info = jnp.finfo(trivial.dtype)
 
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
-        enough = _by_beta(problem, middle * trivial, delta).min() <= num_episodes
-        return jnp.where(enough, ends[0], middle), jnp.where(enough, middle, ends[1])
+    def enough(share: Array) -> Array:
+        return _by_beta(problem, share * trivial, delta).min() <= num_episodes
 
     least = jnp.asarray(np.sqrt(info.tiny), trivial.dtype)
-    share = jax.lax.fori_loop(0, info.nmant, halve, (least, jnp.ones_like(least)))[1]
+    _, share = bisect(enough, least, jnp.ones_like(least), info.nmant, geometric=True)
     return share * trivial * _flag(problem, num_episodes, delta)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.bounds.inputs import Constants, check_estimator, in_float64, one_of, scalar
+from jaxoff.bounds.inputs import Constants, check_estimator, in_float64
 from jaxoff.bounds.recipes import Coverage, Requirement, accuracy_of, episodes_for
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, namespace
-from jaxoff.data.checks import number
+from jaxoff.data.checks import number, one_of, scalar
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities
 from jaxoff.estimators.rows import Estimator, sample_mean

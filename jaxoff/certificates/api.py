@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from jaxoff.certificates import parts
-from jaxoff.certificates.contradictions import check_counts, check_episodes, check_stops
+from jaxoff.certificates.contradictions import check_stops, counts_in_range, episodes_in_range
 from jaxoff.certificates.question import ask
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike
-from jaxoff.data.counts import Counts
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.counts import Counts, check_counts
+from jaxoff.data.episodes import Episodes, check_episodes
 from jaxoff.data.merging import merge
 from jaxoff.sampling.bits import check_key
 
@@ -70,7 +70,7 @@ def pairwise(
     """
     settings = reward_range, return_range, confidence, horizon, initial, num_pairs
     question = ask(*_shape(counts), policy, discount, *settings)
-    valid = check_counts(counts, question)
+    valid = counts_in_range(counts, question)
     return parts.intersect(parts.pairwise_part(counts, question, _limit(max_iterations)), valid)
 
 
@@ -103,14 +103,12 @@ def joint(
     >>> print(f"{lower:.1f} {upper:.1f}")
     1.8 1.9
     """
-    _shape(pilot)
+    check_counts(pilot)
     settings = reward_range, return_range, confidence, None, initial, num_pairs
     question = ask(*_shape(rest), policy, discount, *settings)
-    share = checks.numeric("pilot_share", pilot_share, ())
-    message = "pilot_share is {value}; expected a number between 0 and 1"
-    valid = checks.require((share > 0) & (share < 1), message, share)
+    share = checks.scalar("pilot_share", pilot_share, 0, 1, "()")
     counts = merge(pilot, rest, capacity=capacity), pilot, rest
-    valid &= check_counts(counts[0], question)
+    valid = (share > 0) & counts_in_range(counts[0], question)
     found = parts.joint_parts(counts, question, share, capacity, _limit(max_iterations))
     return parts.intersect(found, valid)
 
@@ -143,7 +141,7 @@ def betting(
     """
     settings = reward_range, return_range, confidence, horizon
     question = ask(*_episode_shape(episodes), policy, discount, *settings)
-    valid = check_episodes(episodes, question) & check_stops(episodes, question, discount_stops)
+    valid = episodes_in_range(episodes, question) & check_stops(episodes, question, discount_stops)
     return parts.intersect(parts.betting_part(episodes, question, discount_stops), valid)
 
 
@@ -181,21 +179,19 @@ def intersection(
     check_key(key)
     settings = reward_range, return_range, confidence, horizon, initial, num_pairs
     question = ask(*_episode_shape(episodes), policy, discount, *settings)
-    valid = check_episodes(episodes, question) & check_stops(episodes, question, discount_stops)
+    valid = episodes_in_range(episodes, question) & check_stops(episodes, question, discount_stops)
     bets = episodes.behavior_probability is not None and initial is None
     found, fits = parts.all_parts(key, episodes, question, bets, discount_stops, capacity)
     return parts.intersect(found, valid & fits)
 
 
 def _shape(counts: Counts) -> tuple[Array, np.dtype]:
-    if not isinstance(counts, Counts):
-        raise TypeError(f"expected Counts, got {type(counts).__name__}; jo.count tallies episodes")
+    check_counts(counts)
     return counts.layout.available, counts.cells.sum.dtype
 
 
 def _episode_shape(episodes: Episodes) -> tuple[Array, np.dtype]:
-    if not isinstance(episodes, Episodes):
-        raise TypeError(f"expected Episodes, got {type(episodes).__name__}")
+    check_episodes(episodes)
     if episodes.cluster is not None:
         raise ValueError("no certificate applies: " + CLUSTERED)
     return episodes.available, episodes.reward.dtype

@@ -22,6 +22,7 @@ from jaxoff.data.arrays import (
     scatter,
 )
 from jaxoff.data.counts import Counts, Tally
+from jaxoff.data.tuning import rounded_up
 
 
 @pytree
@@ -162,8 +163,8 @@ def _compressed(columns: list[Array]) -> list[Array]:
     if not concrete(columns):
         return columns
     seen = (columns[-1] > 0).any(axis=0)
-    unit = max(64, 2 ** int(seen.sum()).bit_length() // 8)
-    return [_padded(x[..., seen], (int(seen.sum()) // unit + 1) * unit) for x in columns]
+    size = 64 * rounded_up(int(seen.sum()) // 64 + 1)
+    return [_padded(x[..., seen], size) for x in columns]
 
 
 def _padded(x: Array, size: int) -> Array:

@@ -9,15 +9,15 @@ from jaxtyping import Bool, Float
 from jaxoff.certificates.question import SIGNS, Question
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, cast, concrete, namespace
-from jaxoff.data.counts import Counts
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.counts import Counts, check_counts
+from jaxoff.data.episodes import Episodes, check_episodes
 
 Place = Callable[[int], str]
 
 
-def check_counts(counts: Counts, question: Question) -> Bool[Array, ""]:
+def counts_in_range(counts: Counts, question: Question) -> Bool[Array, ""]:
     """Check that the counts are valid, and that no single reward contradicts the ranges."""
-    valid = checks.require(counts.valid, "these counts are invalid, or overflowed")
+    valid = check_counts(counts)
     layout, xp = counts.layout, namespace(counts, question)
     kinds = [(counts.cells, ~layout.terminated), (counts.censored, True), (counts.stopped, True)]
     for tally, goes_on in kinds:
@@ -32,11 +32,11 @@ def check_counts(counts: Counts, question: Question) -> Bool[Array, ""]:
     return valid
 
 
-def check_episodes(
+def episodes_in_range(
     episodes: Episodes, question: Question, place: Place | None = None
 ) -> Bool[Array, ""]:
     """Check each reward and, on concrete data, the return from each step onward."""
-    valid = checks.require(episodes.valid, "these episodes overflowed, or had invalid inputs")
+    valid = check_episodes(episodes)
     low, high = _reward_limits(question, ~episodes.terminated)
     ok = ~episodes.mask | ((episodes.reward >= low) & (episodes.reward <= high))
     if not concrete(episodes, question):

@@ -14,10 +14,10 @@ from jaxoff.certificates.pilot import choose_stakes
 from jaxoff.certificates.product import joint_gap
 from jaxoff.certificates.question import Question
 from jaxoff.certificates.returns import betting_gaps, weighed
-from jaxoff.data.arrays import Array, cast, concrete, kernel, lookup, namespace, scatter
+from jaxoff.data.arrays import Array, cast, concrete, kernel, namespace
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
-from jaxoff.data.tally import count_cells
+from jaxoff.data.tally import count_cells, recount
 from jaxoff.importance.weights import Weights
 
 PILOT_SHARE = 0.15
@@ -74,7 +74,7 @@ def all_parts(
         return parts | pairwise_part(counts, question, max_iterations), counts.valid
     chosen = draw_pilot(key, episodes.num_episodes)
     chosen = np.asarray(chosen) if concrete(chosen) else chosen
-    pilot, rest = (_part_of(episodes, counts, cell, mask) for mask in (chosen, ~chosen))
+    pilot, rest = (recount(episodes, counts.layout, cell, mask) for mask in (chosen, ~chosen))
     parts |= joint_parts((counts, pilot, rest), question, PILOT_SHARE, capacity, max_iterations)
     return parts, counts.valid
 
@@ -93,20 +93,6 @@ def intersect(parts: Parts, valid: Bool[Array, ""]) -> tuple[Float[Array, ""], F
 
 def _with_share(question: Question, share: float) -> Question:
     return dataclasses.replace(question, risk=question.risk * share)
-
-
-def _part_of(episodes: Episodes, counts: Counts, cell: Array, chosen: Bool[Array, " N"]) -> Counts:
-    """Tally the chosen episodes on the cells of all of them."""
-    xp, available = namespace(episodes, cell, chosen), episodes.available
-    inside = lookup(xp.append(chosen, False), episodes.episode)
-    steps = counts.cells.of(cast(inside, counts.starts.dtype), episodes.reward)
-    pair = episodes.state * episodes.num_actions + episodes.action
-    censored = steps.gathered(xp.where(episodes.censored, pair, available.size), available.shape)
-    first = episodes.initial_state
-    starts = scatter(xp.zeros_like(counts.starts), xp.maximum(first, 0), chosen & (first >= 0))
-    cells = steps.gathered(cell, counts.layout.next_state.shape)
-    # The stops are not split, as no part reads them.
-    return dataclasses.replace(counts, cells=cells, censored=censored, starts=starts)
 
 
 @kernel()

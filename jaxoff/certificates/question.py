@@ -7,7 +7,6 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, as_array, cast, namespace, pytree
 from jaxoff.data.policy import as_probabilities, read_policy
-from jaxoff.robust.sets import read_range
 
 SIGNS = np.array([1, -1], np.int8)  # The upper end is the lower end of the negated rewards.
 
@@ -72,11 +71,10 @@ def ask(
     num_pairs: ArrayLike = None,
 ) -> Question:
     """Check the arguments that all certificates share."""
-    horizon = None if horizon is None else checks.whole_number("horizon", horizon, 1)
+    horizon = checks.limit("horizon", horizon)
     policy, valid = _read_partial_policy(policy, available)
-    confidence = cast(checks.numeric("confidence", confidence, ()), np.float64)
-    message = "confidence is {value}; expected a number between 0 and 1"
-    valid &= checks.require((confidence > 0) & (confidence < 1), message, confidence)
+    confidence = checks.scalar("confidence", confidence, 0, 1, "()")
+    valid &= confidence > 0
     used = (policy > 0).sum()
     num_pairs = used if num_pairs is None else checks.numeric("num_pairs", num_pairs, ())
     message = "num_pairs is {value}, fewer than the pairs to which the policy gives mass"
@@ -99,10 +97,10 @@ def return_limits(
     xp = namespace(reward_range, return_range, discount)
     reach, valid = xp.full(2, np.inf), np.True_
     if return_range is not None:
-        stated, valid = read_range("return_range", return_range)
+        stated, valid = checks.number_range("return_range", return_range)
         reach = xp.maximum(-SIGNS * stated, 0)
     if reward_range is not None:
-        stated, reward_valid = read_range("reward_range", reward_range)
+        stated, reward_valid = checks.number_range("reward_range", reward_range)
         each, valid = xp.maximum(-SIGNS * stated, 0), valid & reward_valid
         reach = xp.minimum(reach, xp.where(each > 0, _steps(discount, horizon), 0) * each)
     return -SIGNS * reach, valid & checks.require(xp.isfinite(reach).all(), NO_RANGE)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 from jaxoff.certificates.atoms import completed
 from jaxoff.certificates.question import SIGNS, Question
 from jaxoff.data.arrays import Array, as_array, lookup, namespace
+from jaxoff.data.bisection import bisect
 from jaxoff.data.episodes import Episodes
 from jaxoff.importance.weights import Weights, weigh
 
@@ -89,12 +90,10 @@ def least_mean(x: Float[Array, " N"], counted: Bool[Array, " N"], risk: Array) -
     price, eps = -jnp.log(risk), jnp.finfo(x.dtype).eps
     stakes = jnp.minimum(jnp.sqrt(2 * price / len(x)) * _STAKES.astype(x.dtype), _MOST_STAKE)
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        mean = (ends[0] + ends[1]) / 2
+    def plausible(mean: Array) -> Array:
         gains = jnp.log1p(stakes[:, None] * jnp.where(counted, x / mean - 1, 0)[None])
         wealth = (gains - (len(x) / 2 + 32) * eps * abs(gains)).sum(axis=1)
         ruled_out = jax.nn.logsumexp(wealth) >= (price + np.log(len(_STAKES))) * (1 + 16 * eps)
-        return jnp.where(ruled_out, mean, ends[0]), jnp.where(ruled_out, ends[1], mean)
+        return ~ruled_out
 
-    ends = jnp.zeros((), x.dtype), jnp.ones((), x.dtype)
-    return jax.lax.fori_loop(0, _BISECTIONS, halve, ends)[0]
+    return bisect(plausible, jnp.zeros((), x.dtype), jnp.ones((), x.dtype), _BISECTIONS)[0]

@@ -8,10 +8,11 @@ import jaxoff as jo
 
 _SYNTHETIC = ("chain", "garnet", "gridworld", "riverswim", "figure_one")
 _ESTIMATORS = ("sample_mean", "projected", "deterministic_favored", "minimax", "dirichlet")
-_POLICY_HELP = (
+_POLICIES = (
     "uniform; optimal; expert (icu_sepsis only); optimal:0.2 or expert:0.2, which act uniformly "
-    "20%% of the time; or a .npy file of [S, A] probabilities or [S] actions (default: %(default)s)"
+    "one time in five; or a .npy file of [S, A] probabilities or [S] actions"
 )
+_POLICY_HELP = _POLICIES + " (default: %(default)s)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -83,15 +84,16 @@ def _environment(name: str, size: int | None, discount: float | None) -> "jo.MDP
 def _policy(text: str, mdp: "jo.MDP", env: str) -> Any:
     import numpy as np
 
+    from jaxoff.data.policy import uniform
+
     if text.lower().endswith(".npy"):
         try:
             return np.load(text, allow_pickle=False)
         except (ValueError, EOFError) as error:
             raise ValueError(f"{text} is not an array of numbers saved by numpy.save") from error
     name, _, share = text.lower().partition(":")
-    uniform = mdp.available / np.maximum(mdp.available.sum(axis=1, keepdims=True), 1)
     if name == "uniform":
-        policy = uniform
+        policy = uniform(mdp.available)
     elif name == "optimal":
         solution = jo.solve(mdp)
         if not solution.converged:
@@ -100,12 +102,8 @@ def _policy(text: str, mdp: "jo.MDP", env: str) -> Any:
     elif name == "expert" and env.lower().replace("-", "_") == "icu_sepsis":
         policy = jo.envs.icu_sepsis_expert()
     else:
-        raise ValueError(
-            f"{text!r} is not a policy; expected {_POLICY_HELP.split(' (default')[0]}".replace(
-                "%%", "%"
-            )
-        )
+        raise ValueError(f"{text!r} is not a policy; expected {_POLICIES}")
     noise = float(share or 0) if re.fullmatch(r"(\d+\.?\d*|\.\d+)?", share) else -1
     if not 0 <= noise <= 1:
         raise ValueError(f"the share in {text!r} must be a number from 0 to 1")
-    return (1 - noise) * policy + noise * uniform
+    return (1 - noise) * policy + noise * uniform(mdp.available)

@@ -53,6 +53,33 @@ def number(name: str, x: ArrayLike, low: float, high: float, ends: str = "[]") -
     return namespace(x).where(inside, x, np.nan)
 
 
+def scalar(name: str, x: ArrayLike, low: float, high: float, ends: str = "[]") -> Array:
+    """Read one `number`."""
+    return numeric(name, number(name, x, low, high, ends), ())
+
+
+def confidence_level(x: ArrayLike) -> float:
+    """Read a confidence that cannot be traced."""
+    if not concrete(x):
+        raise TypeError("confidence cannot be traced here; make it a static argument")
+    return float(scalar("confidence", x, 0, 1, "()"))
+
+
+def number_range(
+    name: str, x: ArrayLike, *, bounded: bool = True
+) -> tuple[Float[Array, " 2"], Bool[Array, ""]]:
+    """Read a (low, high) pair, whose ends may be infinite unless it must be `bounded`."""
+    x = cast(numeric(name, x, (2,)), np.float64)
+    valid = finite(name, x) if bounded else np.True_
+    return x, valid & require(x[0] <= x[1], name + " must be (low, high), in that order")
+
+
+def one_of(name: str, x: object, *choices: object) -> None:
+    """Raise unless `x` is among the choices."""
+    if x not in choices:
+        raise ValueError(f"{name} is {x!r}; expected one of {', '.join(map(repr, choices))}")
+
+
 def mask(name: str, x: ArrayLike, shape: tuple[int, ...]) -> Bool[Array, "..."]:
     """Convert to booleans. Zeros and ones are accepted; other numbers are not."""
     array = numeric(name, x, shape)
@@ -71,6 +98,11 @@ def whole_number(name: str, x: object, minimum: int) -> int:
     if int(number) < minimum:  # type: ignore[call-overload]
         raise ValueError(f"{name} must be at least {minimum}, got {x!r}")
     return int(number)  # type: ignore[call-overload]
+
+
+def limit(name: str, x: object) -> int | None:
+    """Read a most number of steps, such as a horizon, or None for no limit."""
+    return None if x is None else whole_number(name, x, 1)
 
 
 def integers(name: str, x: ArrayLike, *shapes: tuple[int, ...]) -> Int[Array, "..."]:

@@ -1,11 +1,14 @@
 """What a dataset says about a model: simulated and logged data meet here."""
 
+import dataclasses
 from typing import Self
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, Reduction, namespace, pytree, scatter
+from jaxoff.data import checks
+from jaxoff.data.arrays import Array, Reduction, cast, divide, namespace, pytree, scatter
 from jaxoff.data.layout import Layout
 
 
@@ -87,3 +90,26 @@ class Counts:
     def to_dense(self) -> Int[Array, "S A S"]:
         """Return the transition counts. Stopped and censored steps have no successor to count."""
         return self.layout.to_dense(self.cells.count)
+
+
+def check_counts(counts: Counts) -> Bool[Array, ""]:
+    """Raise unless these are valid counts. Traced ones give their flag."""
+    if not isinstance(counts, Counts):
+        raise TypeError(f"expected Counts, got {type(counts).__name__}; jo.count tallies episodes")
+    return checks.require(
+        counts.valid, "these counts are invalid: their inputs were, or overflowed"
+    )
+
+
+def as_floats(counts: Counts) -> Counts:
+    """Return the tallies in the rewards' float width, in which large counts cannot wrap."""
+    tallies = {name: getattr(counts, name) for name in ("cells", "stopped", "censored", "starts")}
+    floats = jax.tree.map(lambda x: cast(x, counts.cells.sum.dtype), tallies)
+    return dataclasses.replace(counts, **floats)
+
+
+def frequencies(counts: Counts) -> Float[Array, "S A"]:
+    """Return the share of each state's steps that took each action, or else equal shares."""
+    visits = counts.visits
+    weight = visits + counts.layout.available * (visits.sum(axis=1, keepdims=True) == 0)
+    return divide(weight, weight.sum(axis=1, keepdims=True))

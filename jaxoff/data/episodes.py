@@ -1,9 +1,17 @@
 """Whole episodes, for what counts alone cannot tell."""
 
+import dataclasses
+from collections.abc import Callable
+
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, lookup, namespace, pytree, scatter
+from jaxoff.data import checks
+from jaxoff.data.arrays import Array, lookup, namespace, pytree, run_starts, scatter
+
+_PER_STEP = (
+    "state", "action", "reward", "next_state", "terminated", "stopped", "behavior_probability"
+)  # fmt: skip
 
 
 @pytree
@@ -92,3 +100,38 @@ class Episodes:
         """The last steps of episodes that were cut off."""
         last = scatter(namespace(self).zeros(self.capacity + 1, bool), self.boundaries, True, "set")
         return last[1:] & ~self.terminated & ~self.stopped
+
+
+def check_episodes(episodes: Episodes) -> Bool[Array, ""]:
+    """Raise unless these are valid episodes. Traced ones give their flag."""
+    if not isinstance(episodes, Episodes):
+        raise TypeError(f"expected Episodes, got {type(episodes).__name__}")
+    message = "these episodes are incomplete: they overflowed, or had invalid inputs"
+    return checks.require(episodes.valid, message)
+
+
+def pairs(episodes: Episodes) -> Int[Array, " T"]:
+    """Return each step's pair, as `s * A + a`, and 0 for padding."""
+    return (episodes.state * episodes.num_actions + episodes.action) * episodes.mask
+
+
+def cut_off(episodes: Episodes) -> Bool[Array, " N"]:
+    """Mark the episodes whose last step neither terminated nor was stopped."""
+    last = namespace(episodes).maximum(episodes.boundaries[1:] - 1, 0)
+    return (episodes.lengths > 0) & ~episodes.terminated[last] & ~episodes.stopped[last]
+
+
+def cluster_of(episodes: Episodes) -> Int[Array, " N"]:
+    """Number the clusters below N. Without any, each episode is its own."""
+    xp, size = namespace(episodes), episodes.num_episodes
+    if episodes.cluster is None:
+        return xp.arange(size)
+    order = xp.argsort(episodes.cluster)
+    rank = run_starts(lookup(episodes.cluster, order)).cumsum() - 1
+    return scatter(xp.zeros(size, rank.dtype), order, rank, "set")
+
+
+def map_steps(function: Callable[[Array], Array], episodes: Episodes) -> Episodes:
+    """Apply a function to each array that has an entry for every step."""
+    arrays = {name: x for name in _PER_STEP if (x := getattr(episodes, name)) is not None}
+    return dataclasses.replace(episodes, **{name: function(x) for name, x in arrays.items()})

@@ -9,8 +9,8 @@ from jaxtyping import Bool
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, cast, namespace
+from jaxoff.data.cells import lay_out, num_outcomes
 from jaxoff.data.counts import Counts, Tally
-from jaxoff.data.tally import lay_out
 
 
 def merge(*counts: Counts, capacity: int | None = None) -> Counts:
@@ -67,7 +67,7 @@ def empty_counts(num_states: int, num_actions: int, *, capacity: int | None = No
     """
     num_states = checks.whole_number("num_states", num_states, 1)
     available = np.ones((num_states, checks.whole_number("num_actions", num_actions, 1)), bool)
-    capacity = 2 * available.size * num_states if capacity is None else capacity
+    capacity = num_outcomes(available) if capacity is None else capacity
     none = np.zeros(0, np.int32)
     layout, _, valid = lay_out(none, none, none > 0, available, capacity)
     cells, pairs = (
@@ -94,6 +94,7 @@ def _widened(x: Array) -> np.ndarray:
 
 
 def added(a: Tally, b: Tally) -> Tally:
+    """Add two tallies of the same bins."""
     xp = namespace(a, b)
     sums = a.count + b.count, a.sum + b.sum, a.sum_of_squares + b.sum_of_squares
     return Tally(*sums, xp.minimum(a.minimum, b.minimum), xp.maximum(a.maximum, b.maximum))

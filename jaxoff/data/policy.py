@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, namespace
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, namespace
 
 
 def read_policy(
@@ -41,3 +41,8 @@ def read_probabilities(
     """Check a policy, and return it as probabilities that are 0 in terminal states."""
     policy, valid = read_policy(policy, available, dtype, name)
     return as_probabilities(policy, available.shape[1], dtype) * available, valid
+
+
+def uniform(available: Bool[Array, "S A"]) -> Float[Array, "S A"]:
+    """Return the policy that gives each state's actions equal shares."""
+    return divide(available, available.sum(axis=1, keepdims=True))

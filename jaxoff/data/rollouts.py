@@ -32,8 +32,7 @@ def link(
     autoreset: Autoreset,
 ) -> Links:
     """Work out what follows each row, never taking a successor from another episode."""
-    if autoreset not in ("same_step", "next_step"):
-        raise ValueError(f"autoreset is {autoreset!r}; expected 'same_step' or 'next_step'")
+    checks.one_of("autoreset", autoreset, "same_step", "next_step")
     xp = namespace(state, ended, last_state, final_state, fresh)
     fresh = checks.mask("fresh", fresh, state.shape[1:] if np.ndim(fresh) else ())
     fresh = xp.broadcast_to(fresh, state.shape[1:])

@@ -6,16 +6,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, cast, concrete, divide, lookup, namespace, scatter
+from jaxoff.data.arrays import Array, ArrayLike, cast, concrete, divide, lookup, namespace, scatter
+from jaxoff.data.cells import lay_out, lay_out_in_blocks, num_outcomes
 from jaxoff.data.counts import Counts, Tally
-from jaxoff.data.distinct import blocks, distinct, take
-from jaxoff.data.episodes import Episodes
-from jaxoff.data.layout import MAX_CELLS, Layout, first_alike, pack
-
-_TABLE_RATIO = 32  # Sorting a traced outcome costs more than scanning this many table entries.
+from jaxoff.data.distinct import blocks
+from jaxoff.data.episodes import Episodes, check_episodes
+from jaxoff.data.layout import Layout
 
 
 def count(episodes: Episodes, *, capacity: int | None = None) -> Counts:
@@ -36,13 +35,19 @@ def count(episodes: Episodes, *, capacity: int | None = None) -> Counts:
 
 def count_cells(episodes: Episodes, capacity: int | None = None) -> tuple[Counts, Int[Array, " T"]]:
     """Return the counts, and each step's flat cell; R * K if it shows no outcome."""
+    valid = check_episodes(episodes)
     if concrete(episodes):
         episodes = jax.tree.map(np.asarray, episodes)
-    valid = checks.require(
-        episodes.valid, "these episodes are incomplete: they overflowed, or had invalid inputs"
-    )
     counts, cell = count_steps(episodes, _mask(episodes), capacity)
     return dataclasses.replace(counts, valid=valid & counts.valid), cell
+
+
+def find_cells(episodes: Episodes) -> tuple[Layout, Int[Array, " T"]]:
+    """Return a layout and each step's cell in it, for a compiled kernel to `recount` with."""
+    # Where full width takes little more room than the steps, it saves a sort.
+    full = num_outcomes(episodes.available)
+    counts, cell = count_cells(episodes, full if full <= 4 * episodes.capacity else None)
+    return counts.layout, cell
 
 
 def _mask(episodes: Episodes) -> Bool[Array, " T"]:
@@ -60,35 +65,66 @@ def count_steps(
     xp, available = namespace(steps, used), steps.available
     censored = used & (steps.next_state < 0) & ~steps.terminated & ~steps.stopped
 
-    def pair(rows: Any) -> Int[Array, " U"]:
-        return cast(steps.state[rows], np.int32) * steps.num_actions + steps.action[rows]
-
     def outcomes(rows: slice) -> tuple[Array, Array, Array]:
-        shown, next_state = (
-            used[rows] & ~steps.stopped[rows] & ~censored[rows],
-            steps.next_state[rows],
-        )
+        shown = used[rows] & ~steps.stopped[rows] & ~censored[rows]
+        next_state = steps.next_state[rows]
         next_state = xp.where(next_state < 0, steps.state[rows], next_state)
-        return xp.where(shown, pair(rows), available.size), next_state, steps.terminated[rows]
+        return (
+            xp.where(shown, _pair(steps, rows), available.size),
+            next_state,
+            steps.terminated[rows],
+        )
 
     if xp is np and capacity is None:
-        keys: np.ndarray = np.empty(steps.capacity, _key_type(available))
-        for block in blocks(len(keys)):
-            keys[block] = _keys(*outcomes(block), available)
-        layout, cell, fits = _lay_out_keys(keys, available, None)
+        layout, cell, fits = lay_out_in_blocks(outcomes, steps.capacity, available)
     else:
         layout, cell, fits = lay_out(*outcomes(slice(None)), available, capacity)
 
     def by_pair(kind: Bool[Array, " T"]) -> Tally:
         rows = np.flatnonzero(kind) if xp is np else slice(None)
-        index = xp.where(kind[rows], pair(rows), available.size)
+        index = xp.where(kind[rows], _pair(steps, rows), available.size)
         return _tally(steps.reward[rows], index, available.shape)
 
     cells, first = _tally(steps.reward, cell, layout.next_state.shape), steps.initial_state
     starts = scatter(xp.zeros(len(available), cells.count.dtype), xp.maximum(first, 0), first >= 0)
-    return Counts(
-        layout, cells, by_pair(steps.stopped & used), by_pair(censored), starts, fits
-    ), cell
+    hidden = by_pair(steps.stopped & used), by_pair(censored)
+    return Counts(layout, cells, *hidden, starts, fits), cell
+
+
+def recount(
+    episodes: Episodes,
+    layout: Layout,
+    cell: Int[Array, " T"],
+    weight: Shaped[Array, " N"],
+    step_weight: ArrayLike = 1,
+) -> Counts:
+    """Tally episodes again on the cells that they have, each as often as its `weight` says.
+
+    Booleans choose some of the episodes. Each step, but no start, is also scaled by `step_weight`.
+    """
+    xp = namespace(episodes, layout, cell, weight, step_weight)
+    if xp is np:
+        episodes, cell, weight = jax.device_get((episodes, cell, weight))
+    weight = cast(weight, np.int64) if weight.dtype == bool else weight
+    each = lookup(xp.pad(weight, (0, 1)), episodes.episode) * step_weight
+
+    def tally(kind: Bool[Array, " T"], by_cell: bool) -> Tally:
+        rows = np.flatnonzero(kind & (each != 0)) if xp is np else slice(None)
+        steps = Tally.of(each[rows], episodes.reward[rows])
+        if by_cell:
+            return steps.gathered(cell[rows], layout.next_state.shape)
+        index = xp.where(kind[rows], _pair(episodes, rows), layout.available.size)
+        return steps.gathered(index, layout.available.shape)
+
+    hidden, first = (cell >= layout.next_state.size) & _mask(episodes), episodes.initial_state
+    stopped, censored = (tally(hidden & x, False) for x in (episodes.stopped, ~episodes.stopped))
+    nothing = xp.zeros(layout.num_states, weight.dtype)
+    starts = scatter(nothing, xp.maximum(first, 0), weight * (first >= 0))
+    return Counts(layout, tally(~hidden, True), stopped, censored, starts, episodes.valid)
+
+
+def _pair(steps: Episodes, rows: Any) -> Int[Array, " U"]:
+    return cast(steps.state[rows], np.int32) * steps.num_actions + steps.action[rows]
 
 
 def _tally(reward: Float[Array, " T"], index: Int[Array, " T"], shape: tuple[int, ...]) -> Tally:
@@ -125,86 +161,3 @@ def _tally_in_blocks(reward: np.ndarray, index: np.ndarray, shape: tuple[int, ..
     dtype = checks.float_dtype(reward)
     summary = (x.astype(dtype, copy=False) for x in (total, squares, least, most))
     return Tally(*(x[:-1].reshape(shape) for x in (number, *summary)))
-
-
-def lay_out(
-    pair: Int[Array, " E"],
-    next_state: Int[Array, " E"],
-    terminated: Bool[Array, " E"],
-    available: Bool[Array, "S A"],
-    capacity: int | None,
-) -> tuple[Layout, Int[Array, " E"], Bool[Array, ""]]:
-    """Give equal outcomes one cell; return the layout, each one's cell, and whether all fit.
-
-    Pair S * A marks an outcome to leave out. A stated capacity alone decides the shapes.
-    """
-    traced, full = not concrete(pair, next_state, terminated), _num_outcomes(available)
-    if capacity is not None:
-        capacity = checks.whole_number("capacity", capacity, 1)
-    elif traced:
-        capacity = max(len(pair), 1)
-    if capacity is not None and capacity >= full:
-        return _full_width(available), _keys(pair, next_state, terminated, available), np.True_
-    if not traced or full <= min(_TABLE_RATIO * len(pair), MAX_CELLS):
-        return _lay_out_keys(_keys(pair, next_state, terminated, available), available, capacity)
-    first = first_alike(pair, next_state, terminated, available)
-    pair = jnp.where(first == jnp.arange(len(pair)), pair, available.size)
-    packing = pack(pair, next_state, terminated, available, capacity=capacity)
-    return (
-        packing.layout,
-        lookup(packing.cell, first),
-        _fits((pair < available.size).sum(), capacity),
-    )
-
-
-def _lay_out_keys(
-    keys: Int[Array, " E"], available: Bool[Array, "S A"], capacity: int | None
-) -> tuple[Layout, Int[Array, " E"], Bool[Array, ""]]:
-    found, index, number = _distinct_keys(keys, _num_outcomes(available), capacity)
-    fits, (pair, column) = _fits(number, capacity), divmod(found, 2 * len(available))
-    packing = pack(pair, cast(column // 2, np.int32), column % 2 == 1, available, capacity=capacity)
-    return packing.layout, (take if concrete(keys) else lookup)(packing.cell, index), fits
-
-
-def _fits(number: Int[Array, ""], capacity: int | None) -> Bool[Array, ""]:
-    message = f"the steps show {{value}} different outcomes, more than capacity={capacity}"
-    return checks.require(capacity is None or number <= capacity, message, number)
-
-
-def _num_outcomes(available: Bool[Array, "S A"]) -> int:
-    return 2 * available.size * len(available)
-
-
-def _key_type(available: Bool[Array, "S A"]) -> type:
-    return np.int32 if _num_outcomes(available) <= MAX_CELLS else np.int64
-
-
-def _keys(pair: Array, next_state: Array, terminated: Array, available: Array) -> Int[Array, " E"]:
-    """Return each outcome's cell at full width. Those left out share the one past the end."""
-    keys = (cast(pair, _key_type(available)) * len(available) + next_state) * 2 + terminated
-    return namespace(keys).minimum(keys, _num_outcomes(available))
-
-
-def _distinct_keys(keys: Int[Array, " E"], full: int, capacity: int | None) -> tuple[Array, ...]:
-    """Return the distinct keys, each key's place among them, and how many are below `full`."""
-    if concrete(keys):
-        found, index = distinct(keys)
-        return found, index, (found < full).sum()
-    assert capacity is not None
-    present = scatter(jnp.zeros(full + 1, bool), keys, True, "set")
-    place = jnp.minimum(present.cumsum(dtype=np.int32) - 1, capacity)
-    index = lookup(place, keys)
-    found = scatter(jnp.full(capacity + 1, full, np.int32), index, keys, "min")
-    return found.at[-1].set(full), index, present[:-1].sum()
-
-
-def _full_width(available: Bool[Array, "S A"]) -> Layout:
-    """Return the layout with a cell for every successor, both with and without termination."""
-    shape = available.size, 2 * len(available)
-    if shape[0] * shape[1] > MAX_CELLS:
-        raise ValueError(
-            f"full width needs {shape[0] * shape[1]:,} cells, and the limit is {MAX_CELLS:,}; "
-            "state a smaller capacity"
-        )
-    column = np.broadcast_to(np.arange(shape[1], dtype=np.int32), shape)
-    return Layout(column // 2, column % 2 == 1, np.zeros(0, np.int32), available)

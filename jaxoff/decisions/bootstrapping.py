@@ -7,13 +7,11 @@ from jaxtyping import Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, kernel
-from jaxoff.data.checks import number
-from jaxoff.data.counts import Counts
+from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import read_probabilities
 from jaxoff.decisions.iteration import Choice, iterate
 from jaxoff.estimators.model import estimate
-from jaxoff.intervals.problem import frequencies
 from jaxoff.solvers.chain import on_device
 
 
@@ -46,7 +44,7 @@ def baseline_bootstrapping(
     [[0.0, 1.0], [0.0, 1.0]]
     """
     model = estimate(counts, discount, reward, initial)
-    threshold = number("threshold", checks.numeric("threshold", threshold, ()), 0, np.inf)
+    threshold = checks.scalar("threshold", threshold, 0, np.inf)
     given = frequencies(counts) if baseline is None else baseline
     baseline, valid = read_probabilities(
         given, model.available, model.probability.dtype, "baseline"

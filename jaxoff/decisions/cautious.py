@@ -4,11 +4,10 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import Array, divide, pytree
-from jaxoff.data.counts import Counts
+from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.mdp import MDP
 from jaxoff.decisions.evidence import sample_sizes, sample_variances
 from jaxoff.decisions.iteration import Choice, iterate
-from jaxoff.intervals.problem import frequencies
 from jaxoff.intervals.slopes import linearise
 
 FEWEST_STEPS = 3

@@ -1,20 +1,10 @@
 """What counts say about each pair besides its mean: how often it was tried, and how noisy it is."""
 
-import dataclasses
-
-import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, cast, divide, lookup
+from jaxoff.data.arrays import Array, divide, lookup
 from jaxoff.data.counts import Counts, Tally
-
-
-def as_floats(counts: Counts) -> Counts:
-    """Return the tallies in the rewards' float width, in which large counts cannot wrap."""
-    tallies = {name: getattr(counts, name) for name in ("cells", "stopped", "censored", "starts")}
-    floats = jax.tree.map(lambda x: cast(x, counts.cells.sum.dtype), tallies)
-    return dataclasses.replace(counts, **floats)
 
 
 def sample_sizes(counts: Counts, discount: Array) -> Float[Array, "S A"]:

@@ -6,10 +6,8 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, cast, lookup, namespace, possible, scatter
-from jaxoff.data.counts import Counts, Tally
+from jaxoff.data.arrays import Array, namespace
 from jaxoff.data.episodes import Episodes
-from jaxoff.data.layout import Layout
 from jaxoff.intervals.assembly import Interval, assemble, sandwich
 from jaxoff.intervals.clusters import Weights, locate, scores
 from jaxoff.intervals.fits import Fit, Linear, fit
@@ -29,28 +27,6 @@ def roles(num_units: int) -> Int[np.ndarray, " U"]:
         )
     held = (num_units + 1) // 2
     return np.append(np.full(held, HELD_OUT), np.arange(num_units - held) % 2).astype(np.int8)
-
-
-def part(
-    episodes: Episodes, layout: Layout, cell: Int[Array, " T"], chosen: Bool[Array, " N"]
-) -> Counts:
-    """Tally the chosen episodes in a layout, given each step's `cell` in it."""
-    xp, size = namespace(episodes, layout, cell, chosen), layout.next_state.size
-    used = lookup(xp.append(chosen, False), episodes.episode)
-
-    def tally(kind: Bool[Array, " T"], by_cell: bool) -> Tally:
-        rows = possible(kind)
-        state, action, reward, at, kept = (
-            lookup(x, rows) for x in (episodes.state, episodes.action, episodes.reward, cell, kind)
-        )
-        shape = layout.next_state.shape if by_cell else layout.available.shape
-        index = at if by_cell else cast(state, np.int32) * layout.num_actions + action
-        return Tally.of(cast(kept, np.int64), reward).gathered(index, shape)
-
-    hidden, first = used & (cell >= size), episodes.initial_state
-    stopped, censored = (tally(hidden & x, False) for x in (episodes.stopped, ~episodes.stopped))
-    starts = scatter(xp.zeros(layout.num_states, int), xp.maximum(first, 0), chosen & (first >= 0))
-    return Counts(layout, tally(used & ~hidden, True), stopped, censored, starts, episodes.valid)
 
 
 def leading(episodes: Episodes, number: int) -> Episodes:

@@ -7,13 +7,11 @@ from jaxtyping import Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, kernel
-from jaxoff.data.checks import number
-from jaxoff.data.counts import Counts
+from jaxoff.data.counts import Counts, as_floats
 from jaxoff.data.mdp import MDP
-from jaxoff.decisions.evidence import as_floats, sample_sizes, sample_variances
+from jaxoff.decisions.evidence import sample_sizes, sample_variances
 from jaxoff.decisions.iteration import Choice
 from jaxoff.estimators.model import estimate
-from jaxoff.robust.sets import read_range
 from jaxoff.solvers.chain import lookahead, on_device
 
 SCALE = 0.01
@@ -56,9 +54,9 @@ def lower_bound_penalty(
     [[0.0, 1.0], [0.0, 1.0]]
     """
     model = estimate(counts, discount, reward, initial)
-    ends, valid = read_range("value_range", value_range)
-    scale = number("scale", checks.numeric("scale", scale, ()), 0, np.inf, "[)")
-    risk = 1 - number("confidence", checks.numeric("confidence", confidence, ()), 0, 1, "()")
+    ends, valid = checks.number_range("value_range", value_range)
+    scale = checks.scalar("scale", scale, 0, np.inf, "[)")
+    risk = 1 - checks.scalar("confidence", confidence, 0, 1, "()")
     ends, scale, risk = (cast(x, model.probability.dtype) for x in (ends, scale, risk))
     return _iterated(model, as_floats(counts), ends, scale, risk, valid, reward is not None)
 

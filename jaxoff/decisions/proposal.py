@@ -10,10 +10,9 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, pytree
-from jaxoff.data.counts import Counts, Tally
+from jaxoff.data.counts import Counts, Tally, as_floats, check_counts
 from jaxoff.data.merging import added
 from jaxoff.decisions.cautious import FEWEST_STEPS, Evidence, cautious, left_out, weigh
-from jaxoff.decisions.evidence import as_floats
 from jaxoff.estimators.model import estimate
 from jaxoff.intervals.slopes import linearise
 
@@ -89,10 +88,8 @@ def propose(
 
 
 def _check_alike(first: Counts, second: Counts) -> Bool[Array, ""]:
-    if not (isinstance(first, Counts) and isinstance(second, Counts)):
-        raise TypeError(f"expected Counts, got {type(first).__name__} and {type(second).__name__}")
+    valid = check_counts(first) & check_counts(second)
     message = "the two sets of counts have different layouts; count both at full capacity"
-    valid = checks.require(first.valid & second.valid, "these counts are invalid, or overflowed")
     for ours, theirs in zip(*map(jax.tree.leaves, (first.layout, second.layout)), strict=True):
         if ours.shape != theirs.shape:
             raise ValueError(message)

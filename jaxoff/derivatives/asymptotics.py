@@ -137,7 +137,7 @@ def _variances(
     discount_stops: bool,
     step_limit: int | None,
 ) -> tuple[Float[Array, "S A"], Float[Array, ""]]:
-    limit = None if step_limit is None else checks.whole_number("step_limit", step_limit, 1)
+    limit = checks.limit("step_limit", step_limit)
     policies, flags = {"behavior": behavior, "target": target}, (estimate_reward, discount_stops)
     return computed(_variance_within(limit), mdp, policies, *map(bool, flags), cause=_ENDLESS)
 

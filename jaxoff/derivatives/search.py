@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, pytree
+from jaxoff.data.bisection import bisect
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, Background
 from jaxoff.derivatives.inputs import computed
@@ -51,10 +52,8 @@ def error_budget(
     >>> jo.derivatives.error_budget(jo.envs.figure_one(0.25), [0, 0], 1.0, 0.5).tolist()
     [[0.5], [2.0]]
     """
-    alpha, beta = checks.numeric("alpha", alpha, ()), checks.numeric("beta", beta, ())
-    valid = checks.require(alpha >= 0, "alpha is {value}; expected at least 0", alpha)
-    valid &= checks.require((beta >= 0) & (beta <= 1), "beta is {value}; expected 0 to 1", beta)
-    uses = occupancy(mdp, policy)
+    alpha, beta = checks.scalar("alpha", alpha, 0, jnp.inf), checks.scalar("beta", beta, 0, 1)
+    valid, uses = alpha + beta >= 0, occupancy(mdp, policy)
     alpha, beta, discount = (jnp.asarray(x, uses.dtype) for x in (alpha, beta, mdp.discount))
     scale = discount * jnp.where(uses == 0, beta == 0, jnp.where(uses == 0, 1, uses) ** beta)
     return jnp.where(valid, jnp.where(alpha >= 2 * scale, 2, alpha / scale), jnp.nan)
@@ -90,8 +89,7 @@ def worst_model(
     >>> print(f"{jo.derivatives.worst_model(mdp, [0, 0], 1.0, side='upper').value:.3f}")
     2.000
     """
-    if side not in ("lower", "upper"):
-        raise ValueError(f"side is {side!r}; expected 'lower' or 'upper'")
+    checks.one_of("side", side, "lower", "upper")
     ball = l1_ball(mdp, radius)
     valid = checks.require(mdp.discount < 1, "the search needs a discount below 1")
     mdp, search = ball.mdp, _Descent(checks.whole_number("steps", steps, 1), optimizer)
@@ -188,10 +186,8 @@ def _projected(layout: Layout, taken: Array, cap: Array) -> Float[Array, "R K"]:
     def lowered(level: Array) -> Array:
         return jnp.clip(taken - layout.per_cell(level), 0, cap)
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        fits = layout.per_pair(lowered(middle)) <= 1
-        return jnp.where(fits, ends[0], middle), jnp.where(fits, middle, ends[1])
+    def fits(level: Array) -> Array:
+        return layout.per_pair(lowered(level)) <= 1
 
     top = jnp.maximum(layout.per_pair(taken, "max"), 0)
-    return lowered(jax.lax.fori_loop(0, jnp.finfo(top.dtype).nmant, halve, (0 * top, top))[1])
+    return lowered(bisect(fits, 0 * top, top, jnp.finfo(top.dtype).nmant)[1])

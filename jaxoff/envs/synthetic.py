@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, namespace
+from jaxoff.data.arrays import ArrayLike, namespace
 from jaxoff.data.layout import Layout, check_cells
 from jaxoff.data.mdp import MDP
 
@@ -20,7 +20,8 @@ def chain(num_states: int = 5, *, success: ArrayLike = 0.8, discount: ArrayLike 
     >>> jo.envs.chain(3).reward.tolist()
     [[0.0, 0.0], [0.5, 0.5], [1.0, 1.0]]
     """
-    size, success = checks.whole_number("num_states", num_states, 2), _chance("success", success)
+    size = checks.whole_number("num_states", num_states, 2)
+    success = checks.scalar("success", success, 0, 1)
     check_cells(4 * size)
     state, action, moved = np.indices((size, 2, 2))
     next_state = np.clip(state + moved * (2 * action - 1), 0, size - 1)
@@ -37,7 +38,7 @@ def figure_one(sigma: ArrayLike = 0.5, *, discount: ArrayLike = 1.0) -> MDP:
     >>> jo.envs.figure_one(0.25).to_dense()[0, 0].tolist()
     [0.75, 0.25]
     """
-    sigma, leaves = _chance("sigma", sigma), np.arange(2)
+    sigma, leaves = checks.scalar("sigma", sigma, 0, 1), np.arange(2)
     probability = namespace(sigma).where(leaves, sigma, 1 - sigma)
     return _from_grid(0, 0, leaves, probability, 1.0, discount, terminated=leaves == 1)
 
@@ -104,7 +105,7 @@ def gridworld(
         "width", height if width is None else width, 2 if height == 1 else 1
     )
     check_cells(12 * height * width)
-    slip, prize = _chance("slip", slip), np.zeros(height * width)
+    slip, prize = checks.scalar("slip", slip, 0, 1), np.zeros(height * width)
     prize[-1] = 1
     for row, column in pits:
         if not (
@@ -140,12 +141,6 @@ def riverswim(num_states: int = 6, *, discount: ArrayLike = 0.95) -> MDP:
     reward[0, 0, 0], reward[-1, 1, 2] = 5, 10_000
     next_state = np.clip(state + move, 0, size - 1)
     return _from_grid(state, action, next_state, probability, reward, discount)
-
-
-def _chance(name: str, x: ArrayLike) -> Array:
-    x = checks.numeric(name, x, ())
-    checks.require((x >= 0) & (x <= 1), name + " is {value}; expected a number from 0 to 1", x)
-    return cast(x, np.float64)
 
 
 def _from_grid(

@@ -49,11 +49,8 @@ def dirichlet(counts: Counts, discount: Float[Array, ""], *, concentration: Arra
     >>> jo.estimate(counts, 1.0, estimator=jo.estimators.dirichlet).to_dense()[0, 0].tolist()
     [0.125, 0.875]
     """
-    prior = checks.numeric("concentration", concentration, ())
-    valid = checks.finite("concentration", prior)
-    valid &= checks.require(prior > 0, "concentration is {value}; expected more than 0", prior)
-    extra = jnp.where(valid, 1.0 * prior * counts.num_states, jnp.nan)
-    return _smoothed(counts, jnp.full_like(counts.outcomes, extra))
+    prior = checks.scalar("concentration", concentration, 0, jnp.inf, "()")
+    return _smoothed(counts, jnp.full_like(counts.outcomes, prior * counts.num_states))
 
 
 def _root(n: Float[Array, "S A"]) -> Float[Array, "S A"]:

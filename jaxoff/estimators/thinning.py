@@ -12,7 +12,7 @@ from jaxtyping import Bool, Int
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, lookup, namespace, run_heads, run_starts, scatter, sort_order
 from jaxoff.data.counts import Counts
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, check_episodes, pairs
 from jaxoff.data.tally import count
 
 
@@ -53,9 +53,8 @@ def fixed_size_counts(
 
 def _by_pair(episodes: Episodes) -> tuple[Int[Array, " T"], Int[Array, " T"]]:
     """Return each step's pair, or S * A if it is no sample, and the stable order by it."""
-    if not isinstance(episodes, Episodes):
-        raise TypeError(f"expected Episodes, got {type(episodes).__name__}")
-    pair, none = episodes.state * episodes.num_actions + episodes.action, episodes.available.size
+    check_episodes(episodes)
+    pair, none = pairs(episodes), episodes.available.size
     pair = namespace(episodes).where(episodes.mask & ~episodes.stopped, pair, none)
     return pair, sort_order([pair], [none + 1])
 

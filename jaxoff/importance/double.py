@@ -6,12 +6,13 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup
+from jaxoff.data.episodes import cluster_of, pairs
 from jaxoff.data.mdp import MDP
+from jaxoff.data.tally import find_cells, recount
 from jaxoff.derivatives.inputs import check_like, with_discount
 from jaxoff.estimators.model import estimate
 from jaxoff.importance.estimate import OVERFLOW, Estimate, average, checked
-from jaxoff.importance.tallies import counter
-from jaxoff.importance.weights import Weights, clusters, pairs, read_initial
+from jaxoff.importance.weights import Weights, read_initial
 from jaxoff.solvers.chain import ending_probability, induce, next_values, pull
 from jaxoff.solvers.evaluation import solved_values
 
@@ -67,11 +68,12 @@ def _doubly_robust(
     if model is not None:
         start, errors, solved = _errors(weights, model, initial)
     else:
-        count, fold = counter(episodes), clusters(episodes) % folds
+        cells, fold = find_cells(episodes), cluster_of(episodes) % folds
 
         def fitted(found: tuple[Array, Array, Array], index: Array) -> tuple[tuple, None]:
             own = fold == index
-            model = estimate(count((~own).astype(dtype), 1), weights.discount, reward, 0)
+            others = recount(episodes, *cells, (~own).astype(dtype))
+            model = estimate(others, weights.discount, reward, 0)
             start, errors, solved = _errors(weights, model, initial)
             errors = jnp.where(jnp.append(own, False)[episodes.episode], errors, found[1])
             return (jnp.where(own, start, found[0]), errors, solved & found[2]), None

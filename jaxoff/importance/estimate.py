@@ -9,7 +9,8 @@ from jaxtyping import Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, pytree, scatter
-from jaxoff.importance.weights import Weights, clusters
+from jaxoff.data.episodes import cluster_of
+from jaxoff.importance.weights import Weights
 
 
 @pytree
@@ -31,7 +32,7 @@ class Estimate:
 
 def linearised(weights: Weights, statistic: Callable[[Array], Array]) -> Estimate:
     """Evaluate a function of how much each episode counts, whose gradient is their influence."""
-    size, cluster = weights.episodes.num_episodes, clusters(weights.episodes)
+    size, cluster = weights.episodes.num_episodes, cluster_of(weights.episodes)
     value, influence = jax.value_and_grad(statistic)(jnp.ones(size, weights.decay.dtype))
     sums, groups = scatter(jnp.zeros_like(influence), cluster, influence), cluster.max() + 1
     stderr = jnp.sqrt((sums**2).sum() * groups / jnp.where(groups > 1, groups - 1, jnp.nan))

@@ -3,9 +3,9 @@
 import jax.numpy as jnp
 
 from jaxoff.data.arrays import Array, ArrayLike, divide, kernel
+from jaxoff.data.tally import find_cells, recount
 from jaxoff.estimators.model import estimate
 from jaxoff.importance.estimate import Estimate, checked, linearised
-from jaxoff.importance.tallies import counter
 from jaxoff.importance.weights import Weights, read_initial
 from jaxoff.solvers.evaluation import value
 
@@ -34,10 +34,10 @@ def marginalized(weights: Weights, *, initial: ArrayLike = None) -> Estimate:
 
 @kernel()
 def _marginalized(weights: Weights, initial: Array | None) -> Estimate:
-    count, ratio = counter(weights.episodes), jnp.exp(weights.log_ratio)
+    cells, ratio = find_cells(weights.episodes), jnp.exp(weights.log_ratio)
 
     def statistic(episode_weight: Array) -> Array:
-        counts = count(episode_weight, ratio)
+        counts = recount(weights.episodes, *cells, episode_weight, ratio)
         total = counts.visits.sum(axis=1, keepdims=True)
         policy = jnp.where(total > 0, divide(counts.visits, total), weights.target)
         model = estimate(counts, weights.discount, initial=initial)

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, pytree
+from jaxoff.data.bisection import bisect
 from jaxoff.data.mdp import MDP
 from jaxoff.derivatives.inputs import computed
 from jaxoff.importance.weights import log_ratio
@@ -117,10 +118,9 @@ def log_required_episodes(
     >>> bool(jo.importance.log_required_episodes(same, 0.1, 0.05) < np.log(1e5))
     True
     """
-    epsilon, delta = checks.numeric("epsilon", epsilon, ()), checks.numeric("delta", delta, ())
-    valid = checks.require(epsilon > 0, "epsilon is {value}; expected a positive number", epsilon)
-    inside = (delta > 0) & (delta < 1)
-    valid &= checks.require(inside, "delta is {value}; expected a number between 0 and 1", delta)
+    epsilon = checks.scalar("epsilon", epsilon, 0, jnp.inf, "(]")
+    delta = checks.scalar("delta", delta, 0, 1, "()")
+    valid = epsilon + delta > 0
     epsilon, delta = (jnp.asarray(x, mismatch.kl.dtype) for x in (epsilon, delta))
     # Each half of the mean absolute error gets half of epsilon x delta.
     share = (epsilon * delta) ** 2 / (4 * mismatch.mean_square_return)
@@ -182,12 +182,10 @@ def _growth_rate(mdp: MDP, behavior: Array, target: Array) -> tuple[Array, Array
     target, ratio, covered = _ratios(mdp, behavior, target)
     tilt = target * jnp.exp(ratio)
 
-    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = (ends[0] + ends[1]) / 2
-        above = _converges(resolvent(induce(mdp, tilt / middle), direct=True), mdp.initial)
-        return jnp.where(above, ends[0], middle), jnp.where(above, middle, ends[1])
+    def above(rate: Array) -> Array:
+        return _converges(resolvent(induce(mdp, tilt / rate), direct=True), mdp.initial)
 
     top = tilt.sum(axis=1).max()
-    _, rate = jax.lax.fori_loop(0, jnp.finfo(top.dtype).nmant + 8, halve, (0 * top, top))
+    _, rate = bisect(above, 0 * top, top, jnp.finfo(top.dtype).nmant + 8)
     ends = from_start(mdp, surely_ends(induce(mdp, target)))
     return jnp.where(covered, rate, jnp.inf), ends

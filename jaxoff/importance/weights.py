@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup, pytree
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, check_episodes, pairs
 from jaxoff.data.policy import read_probabilities
 from jaxoff.importance.segments import at_ends, running_sum
 
@@ -112,9 +112,9 @@ def weigh(
     >>> jo.importance.weigh(episodes, [0, 0], 1.0, discount_stops=True).log_weight.tolist()
     [0.0, 0.0, 0.0, 0.0, 0.0]
     """
-    valid, dtype = _check_episodes(episodes, discount_stops), episodes.reward.dtype
+    valid, dtype = _weighable(episodes, discount_stops), episodes.reward.dtype
     target, target_valid = read_probabilities(target, episodes.available, dtype, "target")
-    horizon = None if horizon is None else checks.whole_number("horizon", horizon, 1)
+    horizon = checks.limit("horizon", horizon)
     if behavior is None:
         logged, logged_valid = _logged_probability(episodes)
     else:
@@ -133,12 +133,10 @@ def weigh(
 UNCOVERED = "the target takes action {1} in state {0}, which the behavior never does"
 
 
-def _check_episodes(episodes: Episodes, discount_stops: bool) -> Bool[Array, ""]:
-    if not isinstance(episodes, Episodes):
-        raise TypeError(f"importance sampling needs Episodes, got {type(episodes).__name__}")
+def _weighable(episodes: Episodes, discount_stops: bool) -> Bool[Array, ""]:
+    valid = check_episodes(episodes)
     if not episodes.capacity:
         raise ValueError("these episodes have no steps")
-    valid = checks.require(episodes.valid, "these episodes overflowed, or had invalid inputs")
     valid &= checks.require((episodes.initial_state >= 0).any(), "no episode shows its start")
     message = "the discount stopped an episode at step {0}; pass discount_stops=True"
     return valid & checks.require(~episodes.stopped | bool(discount_stops), message)
@@ -175,18 +173,6 @@ def _weigh(
     discount = jnp.where(covered.all(), discount, jnp.nan)
     fields = episodes, target, discount, step, ratio, log_weight, decay
     return Weights(*fields, discount_stops, horizon), covered
-
-
-def pairs(episodes: Episodes) -> Int[Array, " T"]:
-    """Return each step's pair, as `s * A + a`, and 0 for padding."""
-    return (episodes.state * episodes.num_actions + episodes.action) * episodes.mask
-
-
-def clusters(episodes: Episodes) -> Int[Array, " N"]:
-    """Number the groups of dependent episodes from 0, without gaps."""
-    if episodes.cluster is None:
-        return jnp.arange(episodes.num_episodes)
-    return jnp.unique(episodes.cluster, return_inverse=True, size=episodes.num_episodes)[1]
 
 
 def read_initial(weights: Weights, initial: ArrayLike) -> tuple[Weights, Float[Array, " S"] | None]:

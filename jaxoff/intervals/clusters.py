@@ -18,7 +18,7 @@ from jaxoff.data.arrays import (
     scatter,
     sort_order,
 )
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, cluster_of
 from jaxoff.intervals.influence import Influence
 from jaxoff.intervals.problem import Problem
 
@@ -64,16 +64,6 @@ def locate(episodes: Episodes, cell: Int[Array, " T"], problem: Problem) -> Step
     sizes = scatter(xp.zeros(size + 1, problem.dtype), owner, episodes.lengths)
     reward = cast(episodes.reward, problem.dtype)
     return Steps(pair, bins, reward, cluster, episodes.initial_state, owner, sizes)
-
-
-def cluster_of(episodes: Episodes) -> Int[Array, " N"]:
-    """Number the clusters below N. Without any, each episode is its own."""
-    xp, size = namespace(episodes), episodes.num_episodes
-    if episodes.cluster is None:
-        return np.arange(size)
-    order = xp.argsort(episodes.cluster)
-    rank = run_starts(lookup(episodes.cluster, order)).cumsum() - 1
-    return scatter(xp.zeros(size, rank.dtype), order, rank, "set")
 
 
 @pytree

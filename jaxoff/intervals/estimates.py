@@ -17,7 +17,6 @@ from jaxoff.intervals.fits import fit
 from jaxoff.intervals.problem import Problem, fetched, pose
 from jaxoff.intervals.ranges import episode_returns, step_discount
 from jaxoff.intervals.resampling import resample
-from jaxoff.intervals.student import read_confidence
 from jaxoff.solvers.evaluation import value
 
 
@@ -96,9 +95,7 @@ def _interval(
     known: dict[str, Any],
     draws: tuple[PRNGKeyArray, np.ndarray] | None,
 ) -> Interval:
-    if not isinstance(episodes, Episodes):
-        raise TypeError(f"expected Episodes, got {type(episodes).__name__}")
-    confidence, episodes = read_confidence(confidence), fetched(episodes)
+    confidence, episodes = checks.confidence_level(confidence), fetched(episodes)
     counts, cell = count_cells(episodes, capacity)
     problem = pose(counts, discount, **known)
     returns = episode_returns(

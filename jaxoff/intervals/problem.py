@@ -9,7 +9,7 @@ from jaxtyping import Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, concrete, divide, namespace, pytree
-from jaxoff.data.counts import Counts, Tally
+from jaxoff.data.counts import Counts, Tally, frequencies
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.model import estimate
@@ -85,13 +85,12 @@ def pose(
     return_range: ArrayLike = None,
 ) -> Problem:
     """Check the settings, and estimate the model."""
-    if horizon is not None:
-        horizon = checks.whole_number("horizon", horizon, 1)
-        if horizon * counts.num_states > MAX_STAGE_VALUES:
-            raise ValueError(
-                f"horizon={horizon:,} is too long: times the number of states, it may be at "
-                f"most {MAX_STAGE_VALUES:,}"
-            )
+    horizon = checks.limit("horizon", horizon)
+    if horizon is not None and horizon * counts.num_states > MAX_STAGE_VALUES:
+        raise ValueError(
+            f"horizon={horizon:,} is too long: times the number of states, it may be at "
+            f"most {MAX_STAGE_VALUES:,}"
+        )
     model = fetched(estimate(counts, discount, reward, initial))
     dtype = model.probability.dtype
     rewards, returns = (
@@ -132,20 +131,11 @@ def fetched(tree: T) -> T:
     return jax.tree.map(np.asarray, tree) if concrete(tree) else tree
 
 
-def frequencies(counts: Counts) -> Float[Array, "S A"]:
-    """Return the share of each state's steps that took each action, or else equal shares."""
-    visits = counts.visits
-    weight = visits + counts.layout.available * (visits.sum(axis=1, keepdims=True) == 0)
-    return divide(weight, weight.sum(axis=1, keepdims=True))
-
-
 def read_range(name: str, ends: ArrayLike, dtype: np.dtype) -> Float[Array, " 2"]:
-    """Read (lowest, highest). None allows everything."""
+    """Read a stated (low, high). None allows everything."""
     if ends is None:
         return np.array([-np.inf, np.inf], dtype)
-    ends = cast(checks.numeric(name, ends, (2,)), dtype)
-    checks.require(ends[0] <= ends[1], f"{name} must be (lowest, highest), in that order")
-    return ends
+    return cast(checks.number_range(name, ends, bounded=False)[0], dtype)
 
 
 def _tightened(returns: Array, rewards: Array, discount: Array, horizon: int | None) -> Array:

@@ -1,7 +1,6 @@
 """Quantiles of the normal and Student laws, for a fixed confidence and traced freedom."""
 
 import functools
-import numbers
 import statistics
 
 import numpy as np
@@ -10,13 +9,6 @@ from jaxtyping import Float
 from jaxoff.data.arrays import Array, namespace
 
 _FREEDOM = 1 / np.linspace(1 / 128, 1, 128)
-
-
-def read_confidence(confidence: object) -> float:
-    """Check a confidence level."""
-    if not isinstance(confidence, numbers.Real) or not 0 < float(confidence) < 1:
-        raise ValueError(f"confidence is {confidence!r}; expected a number between 0 and 1")
-    return float(confidence)
 
 
 def normal_quantile(confidence: float) -> float:

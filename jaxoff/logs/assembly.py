@@ -7,6 +7,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
+from jaxoff.data import checks
 from jaxoff.data.arrays import run_starts
 from jaxoff.data.distinct import distinct, stable_order
 from jaxoff.data.episodes import Episodes
@@ -66,8 +67,7 @@ def _label(column: Coded, row: int) -> Label:
 
 def assemble(rows: Rows, ends: Ends = None) -> Log:
     """Make a log of rows, taking an episode without a flag to have ended as `ends` says."""
-    if ends not in (None, "terminated", "truncated"):
-        raise ValueError(f"ends is {ends!r}; expected 'terminated' or 'truncated'")
+    checks.one_of("ends", ends, "terminated", "truncated", None)
     rows, first = _in_order(rows)
     if rows.step is not None:
         rows = dataclasses.replace(rows, joined=_check_steps(rows, first), step=None)

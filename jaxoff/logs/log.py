@@ -8,22 +8,12 @@ import jax
 import numpy as np
 from jaxtyping import Int
 
-from jaxoff.data import checks
 from jaxoff.data.counts import Counts
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, check_episodes, map_steps
 from jaxoff.data.tally import count_cells
 from jaxoff.logs.labels import Label, match, renumbered, unite
 
 MAX_PAIRS = 50_000_000
-_PER_STEP = (
-    "state",
-    "action",
-    "reward",
-    "next_state",
-    "terminated",
-    "stopped",
-    "behavior_probability",
-)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -103,17 +93,17 @@ def from_episodes(episodes: Episodes) -> Log:
     >>> jo.logs.from_episodes(jo.sample_episodes(jax.random.key(0), mdp, [0, 0], 10)).states
     (0, 1)
     """
+    check_episodes(episodes)
     episodes = jax.tree.map(np.asarray, episodes)
-    checks.require(episodes.valid, "these episodes overflowed, or had invalid inputs")
     if episodes.state.ndim != 1:
         raise ValueError("these episodes are a batch of datasets; a log holds one")
-    steps = {}
-    for name in _PER_STEP:
-        if (x := getattr(episodes, name)) is not None:
-            x = x[: episodes.boundaries[-1]]
-            steps[name] = x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x
+
+    def unpadded(x: np.ndarray) -> np.ndarray:
+        x = x[: episodes.boundaries[-1]]
+        return x.astype(np.float64, copy=False) if x.dtype.kind == "f" else x
+
     states, actions = (tuple(range(size)) for size in episodes.available.shape)
-    return Log(dataclasses.replace(episodes, **steps), states, actions)
+    return Log(map_steps(unpadded, episodes), states, actions)
 
 
 def all_available(num_states: int, num_actions: int) -> np.ndarray:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from jaxoff.data import checks
 from jaxoff.logs.table import Table
 from jaxoff.logs.text import Body, copy_body, folded
 
@@ -36,8 +37,7 @@ def open_table(
     """Open the `wanted` columns of a source. `kind` names it in errors if it has no path."""
     import duckdb
 
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal is {decimal!r}; expected '.' or ','")
+    checks.one_of("decimal", decimal, ".", ",", None)
     is_path = isinstance(source, str | os.PathLike)
     name = os.fspath(source) if is_path else kind
     with tempfile.TemporaryDirectory(prefix="jaxoff") as folder:

@@ -6,11 +6,11 @@ from typing import Literal
 import numpy as np
 
 from jaxoff.certificates import parts
-from jaxoff.certificates.contradictions import check_counts
+from jaxoff.certificates.contradictions import counts_in_range
 from jaxoff.certificates.question import ask
+from jaxoff.data import checks
 from jaxoff.data.arrays import ArrayLike
 from jaxoff.methods.method import Dataset, Method, Outcome, model_based
-from jaxoff.robust.sets import read_range
 
 Part = Literal["all", "pairwise", "betting"]
 Range = tuple[float, ...] | None
@@ -39,15 +39,14 @@ def certified_interval(
     >>> jo.methods.certified_interval(reward_range=(0, 1), part="pairwise").needs_episodes
     False
     """
-    if part not in ("all", "pairwise", "betting"):
-        raise ValueError(f"part is {part!r}; expected 'all', 'pairwise' or 'betting'")
+    checks.one_of("part", part, "all", "pairwise", "betting")
     ranges = _frozen("reward_range", reward_range), _frozen("return_range", return_range)
     ask(np.ones((1, 1), bool), np.dtype(float), [0], 0, *ranges, confidence, None)
     return _method(*ranges, float(confidence), part, bool(logging_probabilities))
 
 
 def _frozen(name: str, x: ArrayLike) -> Range:
-    return None if x is None else tuple(read_range(name, x)[0].tolist())
+    return None if x is None else tuple(checks.number_range(name, x)[0].tolist())
 
 
 @functools.lru_cache(maxsize=64)
@@ -58,7 +57,7 @@ def _method(rewards: Range, returns: Range, confidence: float, part: Part, bets:
         question = ask(
             *shape, data.target, data.discount, *ranges, confidence, data.horizon, data.initial
         )
-        valid = check_counts(counts, question)
+        valid = counts_in_range(counts, question)
         if part == "pairwise" or episodes is None:
             found = parts.pairwise_part(counts, question, parts.MAX_ITERATIONS)
         elif part == "betting":

@@ -5,11 +5,11 @@ import functools
 import jax.numpy as jnp
 
 from jaxoff import decisions
-from jaxoff.data.tally import count_cells
+from jaxoff.data import checks
+from jaxoff.data.tally import count_cells, recount
 from jaxoff.decisions import holdout
 from jaxoff.decisions.penalty import SCALE
 from jaxoff.intervals.problem import pose
-from jaxoff.intervals.student import read_confidence
 from jaxoff.methods.method import Dataset, Method, Outcome
 
 
@@ -63,16 +63,14 @@ def safe_improvement(confidence: float = 0.95) -> Method:
     >>> jo.methods.safe_improvement().needs_episodes
     True
     """
-    confidence = read_confidence(confidence)
+    confidence = checks.confidence_level(confidence)
 
     def run(data: Dataset) -> Outcome:
         episodes = data.episodes
         assert episodes is not None
         role = holdout.roles(episodes.num_episodes)
         counts, cell = count_cells(episodes, min(data.counts.cells.count.size, episodes.capacity))
-        first, second, held = (
-            holdout.part(episodes, counts.layout, cell, role == i) for i in range(3)
-        )
+        first, second, held = (recount(episodes, counts.layout, cell, role == i) for i in range(3))
         policy = decisions.propose(first, second, data.discount, data.reward, data.initial).policy
 
         problem = pose(held, data.discount, reward=data.reward, initial=data.initial)

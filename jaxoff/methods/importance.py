@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxoff import importance
 from jaxoff.data.arrays import lookup
-from jaxoff.importance.weights import pairs
+from jaxoff.data.episodes import pairs
 from jaxoff.methods.method import Dataset, Method, Outcome
 
 Estimator = Callable[[importance.Weights], importance.Estimate]

@@ -4,7 +4,6 @@ import functools
 
 from jaxoff.data import checks
 from jaxoff.intervals import estimates
-from jaxoff.intervals.student import read_confidence
 from jaxoff.methods.method import Dataset, Method, Outcome
 
 
@@ -24,7 +23,7 @@ def approximate_interval(
     >>> jo.methods.approximate_interval(bootstrap=200).name
     'bootstrap'
     """
-    confidence = read_confidence(confidence)
+    confidence = checks.confidence_level(confidence)
     resamples = checks.whole_number("bootstrap", bootstrap, 2) if bootstrap else 0
 
     def run(data: Dataset) -> Outcome:

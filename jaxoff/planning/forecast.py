@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.data.arrays import Array, ArrayLike, divide, namespace, pytree
+from jaxoff.data.bisection import bisect
 from jaxoff.intervals.assembly import EXTREME_FADE, FAMILIAR_FADE
 from jaxoff.intervals.fits import Fit
 from jaxoff.intervals.influence import pair_variances, sample_sizes
@@ -97,12 +98,8 @@ class Forecast:
         def gap(log_episodes: Array, visits: Array = fixed) -> Array:
             return jnp.log(self.width(visits, jnp.exp(log_episodes)) / self.wanted)
 
-        def halve(_: Array, ends: Array) -> Array:
-            middle = ends.mean()
-            return jnp.where(gap(middle) > 0, ends.at[0].set(middle), ends.at[1].set(middle))
-
         ends = jnp.array([0, np.log(MAX_EPISODES)], visits.dtype)
-        root = jax.lax.fori_loop(0, _HALVINGS, halve, ends)[1]
+        _, root = bisect(lambda x: ~(gap(x) > 0), ends[0], ends[1], _HALVINGS)
         _, slope = jax.jvp(gap, (root,), (jnp.ones_like(root),))
         # A last Newton step. If the width is out of reach, it still points to a narrower one.
         return root + gap(root, visits) / jnp.maximum(-slope, 1e-4)

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, namespace, pytree
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.planning.lifetime import Lifetime, visits
 from jaxoff.solvers.chain import on_device
@@ -61,10 +61,8 @@ def read_limits(mdp: MDP, exploration: ArrayLike, max_loss: ArrayLike) -> tuple[
     message = "exploration is {value}; expected a probability from 0 to 1 / the number of actions"
     valid = checks.require((least >= 0) & (least * widest <= 1 + 1e-7), message, least)
     if max_loss is not None:
-        max_loss = cast(checks.numeric("max_loss", max_loss, ()), dtype)
-        usable = namespace(max_loss).isfinite(max_loss) & (max_loss >= 0)
-        message = "max_loss is {value}; expected a finite number of at least 0, or None"
-        valid &= checks.require(usable, message, max_loss)
+        max_loss = cast(checks.scalar("max_loss", max_loss, 0, np.inf, "[)"), dtype)
+        valid &= max_loss >= 0
     cover = np.full(mdp.num_states, _COVER, dtype)
     return Limits(least * mdp.available, mdp.available, cover, max_loss), valid
 

@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, pytree
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.data.policy import read_probabilities
+from jaxoff.data.policy import read_probabilities, uniform
 from jaxoff.derivatives.outcomes import outcome_variance
 from jaxoff.planning.lifetime import Lifetime
 from jaxoff.planning.search import STEPS, Limits, read_limits, search
@@ -105,8 +105,8 @@ def _design(
     weight = occupancy(mdp, target) ** 2 * outcome_variance(mdp, later, estimate_reward)
     total, eps = weight.sum(), jnp.finfo(weight.dtype).eps
     weight = jnp.where(weight > 1e4 * eps**2 * total, weight, 0)  # Less is a trace of rounding.
-    uniform = divide(mdp.available, mdp.available.sum(axis=1, keepdims=True)).astype(weight.dtype)
-    cost, rivals = _Variance(divide(weight, total)), jnp.stack([target, uniform])
+    even = uniform(mdp.available).astype(weight.dtype)
+    cost, rivals = _Variance(divide(weight, total)), jnp.stack([target, even])
     best, measured, found = search(mdp, cost, lifetime, limits, rivals, steps)
     variance = jnp.where(weight > 0, weight / best.visits, 0).sum()
     design = Design(best.behavior, variance, measured.earned[0] - best.earned)

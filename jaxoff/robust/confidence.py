@@ -5,12 +5,11 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, divide, namespace
-from jaxoff.data.checks import number
-from jaxoff.data.counts import Counts
+from jaxoff.data.counts import Counts, check_counts
 from jaxoff.data.mdp import MDP
 from jaxoff.robust.l1 import L1Ball
 from jaxoff.robust.radius import l1_radius
-from jaxoff.robust.sets import read_range, read_value_range
+from jaxoff.robust.sets import read_value_range
 
 
 def confidence_set(
@@ -47,16 +46,14 @@ def confidence_set(
     >>> jo.robust.solve(models).policy.tolist()
     [1, 1, 1, 1, 1]
     """
-    if not isinstance(counts, Counts):
-        raise TypeError(f"expected Counts, got {type(counts).__name__}; jo.count tallies episodes")
-    layout, dtype = counts.layout, np.float64
+    valid, layout, dtype = check_counts(counts), counts.layout, np.float64
     xp = namespace(counts, discount, reward, initial, confidence, reward_range, may_end)
-    value_range, valid = read_value_range(value_range)
-    valid &= checks.require(counts.valid, "these counts are invalid, or overflowed")
+    value_range, range_valid = read_value_range(value_range)
+    valid &= range_valid
     may_end = checks.mask("may_end", may_end, ())
     ended = (layout.terminated & (counts.cells.count > 0)).any()
     valid &= checks.require(may_end | ~ended, "may_end is False, but the counts show a termination")
-    risk = 1 - number("confidence", checks.numeric("confidence", confidence, ()), 0, 1, "()")
+    risk = 1 - checks.scalar("confidence", confidence, 0, 1, "()")
     delta = risk / (layout.available.size * (1 + (reward is None)) + (initial is None))
 
     live = layout.available.any(axis=1)
@@ -80,7 +77,7 @@ def _rewards(
         return (reward, reward), checks.finite("reward", reward)
     if reward_range is None:
         raise ValueError("pass the mean rewards, or a reward_range within which to estimate them")
-    (low, high), valid = read_range("reward_range", reward_range)
+    (low, high), valid = checks.number_range("reward_range", reward_range)
     xp, tallies = namespace(counts, low, delta), (counts.cells, counts.stopped, counts.censored)
     least = xp.stack([tally.minimum.min() for tally in tallies]).min()
     most = xp.stack([tally.maximum.max() for tally in tallies]).max()

@@ -104,10 +104,8 @@ def _checked(
     tolerance: ArrayLike,
     limit: ArrayLike,
 ) -> Bound:
-    if side not in _SIGNS:
-        raise ValueError(f"side is {side!r}; expected 'lower' or 'upper'")
-    if horizon is not None:
-        horizon = checks.whole_number("horizon", horizon, 1)
+    checks.one_of("side", side, *_SIGNS)
+    horizon = checks.limit("horizon", horizon)
     if tolerance is not None:
         tolerance = checks.numeric("tolerance", tolerance, ())
         checks.require(tolerance > 0, "tolerance is {value}; expected more than 0", tolerance)

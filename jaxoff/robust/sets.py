@@ -115,13 +115,6 @@ class Around(UncertaintySet):
         return self.may_terminate() | self.mdp.terminal.any() | (self.value_range is not None)
 
 
-def read_range(name: str, x: ArrayLike) -> tuple[Float[Array, " 2"], Bool[Array, ""]]:
-    """Check a (low, high) pair."""
-    x = cast(checks.numeric(name, x, (2,)), np.float64)
-    valid = checks.finite(name, x)
-    return x, valid & checks.require(x[0] <= x[1], name + " must be (low, high), in that order")
-
-
 def read_value_range(x: ArrayLike) -> tuple[Float[Array, " 2"] | None, Bool[Array, ""]]:
     """Check a stated range of values, if there is one."""
-    return (None, np.True_) if x is None else read_range("value_range", x)
+    return (None, np.True_) if x is None else checks.number_range("value_range", x)

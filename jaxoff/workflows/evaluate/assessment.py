@@ -17,7 +17,6 @@ from jaxoff.intervals.loops import release
 from jaxoff.intervals.problem import Problem, pose
 from jaxoff.intervals.ranges import episode_returns, step_discount
 from jaxoff.intervals.resampling import resample
-from jaxoff.intervals.student import read_confidence
 from jaxoff.logs.log import Log
 from jaxoff.solvers.evaluation import traps
 from jaxoff.solvers.linear import is_direct
@@ -99,7 +98,7 @@ def assess(
     It raises if a policy cannot be solved, or reaches a state that it omits unless it is to
     `follow_logged` behavior there.
     """
-    confidence, resamples = read_confidence(confidence), read_resamples(bootstrap)
+    confidence, resamples = checks.confidence_level(confidence), read_resamples(bootstrap)
     if LOGGED in policies:
         raise ValueError(f"the name {LOGGED!r} stands for the logged behavior; choose another")
     with jax.enable_x64():

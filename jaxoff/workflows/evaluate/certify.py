@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxoff.certificates import parts
 from jaxoff.certificates.api import CLUSTERED
-from jaxoff.certificates.contradictions import Place, check_episodes
+from jaxoff.certificates.contradictions import Place, episodes_in_range
 from jaxoff.certificates.question import NO_RANGE, Question, ask
 from jaxoff.data import checks
 from jaxoff.data.arrays import ArrayLike
@@ -85,7 +85,7 @@ def certify(
     settings = reward_range, return_range, confidence, 1 if unbounded else horizon, initial
     episodes = jax.tree.map(_in_float64, episodes)
     question = ask(episodes.available, np.dtype(float), policy, discount, *settings, num_pairs)
-    check_episodes(episodes, question, place)
+    episodes_in_range(episodes, question, place)
     if unbounded:
         return _refused(lacking)
     if episodes.cluster is not None:

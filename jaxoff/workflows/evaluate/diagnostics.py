@@ -6,8 +6,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.arrays import divide
-from jaxoff.data.episodes import Episodes
-from jaxoff.intervals.clusters import cluster_of
+from jaxoff.data.episodes import Episodes, cluster_of, cut_off
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.ranges import step_discount
 from jaxoff.intervals.slopes import Solved
@@ -25,9 +24,10 @@ def calibration(episodes: Episodes, assessment: Assessment) -> Calibration | Non
     started, lengths = episodes.initial_state >= 0, episodes.lengths
     if not (started.any() and assessment.behavior_ends):
         return None
-    last = np.maximum(episodes.boundaries[1:] - 1, 0)
-    cut = ~episodes.terminated[last] & ~episodes.stopped[last] & (lengths > 0)
-    cut &= lengths < (problem.horizon or np.inf)
+    cut, last = (
+        cut_off(episodes) & (lengths < (problem.horizon or np.inf)),
+        episodes.boundaries[1:] - 1,
+    )
     discount = problem.model.discount
     weight = step_discount(problem.counts, discount) ** lengths[cut]
     completed = assessment.returns.copy()

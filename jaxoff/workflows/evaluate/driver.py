@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxoff.data import checks
 from jaxoff.intervals.problem import read_range
-from jaxoff.intervals.student import read_confidence
 from jaxoff.logs import known
 from jaxoff.logs.log import Log
 from jaxoff.logs.policies import read_policies
@@ -192,7 +191,7 @@ def read_settings(
         read_range(name, ends, np.dtype(np.float64))
     return ranges | {
         "discount": float(checks.discount_factor(discount, np.True_)),
-        "confidence": read_confidence(confidence),
-        "horizon": None if horizon is None else checks.whole_number("horizon", horizon, 1),
+        "confidence": checks.confidence_level(confidence),
+        "horizon": checks.limit("horizon", horizon),
         "seed": checks.whole_number("seed", seed, 0),
     }

@@ -9,9 +9,10 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.certificates.contradictions import check_episodes
+from jaxoff.certificates.contradictions import episodes_in_range
 from jaxoff.certificates.question import ask
 from jaxoff.data.arrays import divide
+from jaxoff.data.tally import recount
 from jaxoff.decisions import holdout, propose
 from jaxoff.logs import known
 from jaxoff.logs.allowed import read_allowed
@@ -138,7 +139,7 @@ def advise(
     fitting, held, fold = _subset(log, fitted, place), _subset(log, scored, place), role[fitted]
     counts, cell = padded_counts(fitting.counts)
     data, size = (fitting.episodes, counts.layout, cell[fitting.cell]), counts.num_states
-    first, second = (holdout.part(*data, fold == i) for i in range(2))
+    first, second = (recount(*data, fold == i) for i in range(2))
     start = None if initial is None else grown(initial, size)
     with jax.enable_x64():
         proposal = propose(first, second, discount, None, start, allowed=grown(allowed, size))
@@ -156,13 +157,9 @@ def advise(
 
 def _subset(log: Log, order: Int[np.ndarray, " M"], place: Int[np.ndarray, " N"]) -> Log:
     """Return a log of these episodes, with its clusters numbered by their places."""
-    episodes, steps = select(log.episodes, order)
-    probability = log.episodes.behavior_probability
-    episodes = dataclasses.replace(
-        episodes,
-        behavior_probability=None if probability is None else probability[steps],
-        cluster=None if episodes.cluster is None else place[order] - place[order[0]],
-    )
+    episodes, _ = select(log.episodes, order)
+    if episodes.cluster is not None:
+        episodes = dataclasses.replace(episodes, cluster=place[order] - place[order[0]])
     return dataclasses.replace(log, episodes=episodes)
 
 
@@ -175,7 +172,7 @@ def _check_ranges(log: Log, settings: Mapping[str, Any]) -> None:
         horizon = 1 if ranges[1] is None and discount == 1 else None
         rest = *ranges, settings["confidence"], horizon
         question = ask(available, np.dtype(float), np.zeros(available.shape), discount, *rest)
-        check_episodes(log.episodes, question, functools.partial(name_step, log))
+        episodes_in_range(log.episodes, question, functools.partial(name_step, log))
 
 
 def _labelled(log: Log, policy: Float[np.ndarray, "S A"]) -> dict[Any, dict[Any, float]]:

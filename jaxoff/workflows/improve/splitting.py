@@ -3,9 +3,8 @@
 import numpy as np
 from jaxtyping import Int, UInt64
 
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, cluster_of
 from jaxoff.decisions.holdout import roles
-from jaxoff.intervals.clusters import cluster_of
 from jaxoff.workflows.shared.blocks import Index, map_blocks
 
 

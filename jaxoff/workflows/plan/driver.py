@@ -8,8 +8,8 @@ import jax
 import numpy as np
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import divide
 from jaxoff.data.mdp import MDP
+from jaxoff.data.policy import uniform
 from jaxoff.intervals.problem import fetched
 from jaxoff.planning.forecast import MAX_EPISODES, Forecast
 from jaxoff.planning.search import Candidate, Limits, read_limits, search
@@ -76,9 +76,8 @@ def plan(
         discount = float(log.discount) if isinstance(log, MDP) else 0.95
     settings = read_settings(discount, confidence, horizon, reward_range, return_range, seed=0)
     confidence, _ = settings.pop("confidence"), settings.pop("seed")
-    width = float(checks.numeric("width", width, ()))
-    checks.require(0 < width < math.inf, f"width is {width}; expected a finite number above 0")
-    limit = None if step_limit is None else checks.whole_number("step_limit", step_limit, 1)
+    width = float(checks.scalar("width", width, 0, math.inf, "()"))
+    limit = checks.limit("step_limit", step_limit)
     settings |= {"reward": reward, "initial": initial}
     question = Question(width, confidence, limit, bool(follow_logged), settings)
     reading = {"columns": columns, "ends": ends, "decimal": decimal, "encoding": encoding}
@@ -107,9 +106,8 @@ def _limits(source: Source, exploration: float, max_loss: float | None) -> Limit
 
 
 def _planned(source: Source, question: Question, limits: Limits) -> Plan:
-    available = source.mdp.available
-    uniform = divide(available, available.sum(axis=1, keepdims=True))
-    others = [uniform, uniform if source.logged is None else source.logged]
+    equal = uniform(source.mdp.available)
+    others = [equal, equal if source.logged is None else source.logged]
     rivals = np.where(source.pinned[:, None], source.target, [source.target, *others])
     best, measured, found = fetched(
         search(source.mdp, source.forecast, source.lifetime, limits, rivals)

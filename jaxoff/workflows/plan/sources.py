@@ -9,6 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import divide
 from jaxoff.data.counts import Counts, Tally
+from jaxoff.data.episodes import cut_off
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import read_probabilities
 from jaxoff.intervals.assembly import sandwich
@@ -178,8 +179,7 @@ def _lifetime(log: Log, discount: float, step_limit: int | None) -> tuple[Lifeti
     kept = discount if episodes.stopped.any() else 1
     if step_limit is not None:
         return Lifetime.limited(step_limit, kept), step_limit
-    lengths, last = episodes.lengths, np.maximum(episodes.boundaries[1:] - 1, 0)
-    cut = (lengths > 0) & ~episodes.terminated[last] & ~episodes.stopped[last]
+    lengths, cut = episodes.lengths, cut_off(episodes)
     whole = (episodes.initial_state >= 0) | (episodes.initial_state < 0).all()
     return Lifetime.like(lengths[whole], cut[whole], kept), max(int(lengths[whole].max()), 1)
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxoff.data.arrays import run_starts
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, map_steps
 from jaxoff.data.tuning import num_cores
 
 T = TypeVar("T")
@@ -51,13 +51,10 @@ def select(episodes: Episodes, chosen: Index, limit: int | None = None) -> tuple
         steps: Index = slice(firsts[0], firsts[0] + boundaries[-1])
     else:
         steps = np.repeat(firsts - boundaries[:-1], lengths) + np.arange(boundaries[-1])
-    names = ("state", "action", "reward", "next_state", "terminated", "stopped")
     part = dataclasses.replace(
-        episodes,
-        **{name: getattr(episodes, name)[steps] for name in names},
+        map_steps(lambda x: x[steps], episodes),
         boundaries=boundaries,
         initial_state=episodes.initial_state[chosen],
-        behavior_probability=None,
         cluster=None if episodes.cluster is None else episodes.cluster[chosen],
     )
     return part, steps

@@ -7,17 +7,17 @@ from jaxtyping import Bool, Int
 
 from jaxoff.data.arrays import Array
 from jaxoff.data.counts import Counts
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, map_steps
 from jaxoff.data.layout import Layout
+from jaxoff.data.tuning import rounded_up
 
 _SMALL = 2**14  # Up to this many cells, waste costs nothing beside a compilation.
 
 
 def bucket(size: int, least: int) -> int:
-    """Round up to a power of two, or for large sizes by at most a quarter."""
-    power = 1 << (max(size, least) - 1).bit_length()
-    grain = power if power <= 256 else power // 8
-    return -(-max(size, least) // grain) * grain
+    """Round a small size up to a power of two, and a large one as `rounded_up` does."""
+    size = max(size, least)
+    return 1 << (size - 1).bit_length() if size <= 256 else rounded_up(size)
 
 
 def padded_counts(counts: Counts) -> tuple[Counts, Int[np.ndarray, " R*K+1"]]:
@@ -54,13 +54,10 @@ def padded_counts(counts: Counts) -> tuple[Counts, Int[np.ndarray, " R*K+1"]]:
 def padded_episodes(episodes: Episodes, available: Bool[Array, "S A"]) -> Episodes:
     """Add padding, and empty episodes that show no start and belong to the first cluster."""
     size, number = bucket(episodes.capacity, 1024), bucket(episodes.num_episodes, 256)
-    names = ("state", "action", "reward", "next_state", "terminated", "stopped")
-    steps = {name: grown(getattr(episodes, name), size) for name in names}
     cluster = np.arange(episodes.num_episodes) if episodes.cluster is None else episodes.cluster
     probability = episodes.behavior_probability
     return dataclasses.replace(
-        episodes,
-        **steps,
+        map_steps(lambda x: grown(x, size), episodes),
         boundaries=grown(episodes.boundaries, number + 1, episodes.boundaries[-1]),
         initial_state=grown(episodes.initial_state, number, -1),
         available=available,
