@@ -131,7 +131,7 @@ def test_the_bootstrap_agrees_with_the_delta_method_on_clusters():
     assert resampled.resamples[0].std() == pytest.approx(delta.interval("target").stderr, rel=0.1)
 
 
-@pytest.mark.parametrize("confidence", [0.5, 0.95, 0.999])
+@pytest.mark.parametrize("confidence", [0.5, 0.95, 0.9999])
 def test_student_quantiles_match_scipy(confidence):
     freedom = np.array([1, 1.5, 2, 3, 7.3, 30, 500, 1e9])
     expected = stats.t.ppf((1 + confidence) / 2, freedom)

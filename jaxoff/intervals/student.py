@@ -25,9 +25,7 @@ def student_quantile(confidence: float, freedom: Float[Array, ""]) -> Float[Arra
 
 @functools.lru_cache(maxsize=64)
 def _log_quantiles(confidence: float) -> Float[np.ndarray, " F+1"]:
-    # With t = sqrt(freedom) / tan(angle), the angle's density is sin(angle) ** (freedom - 1).
-    edges = np.linspace(0, np.pi / 2, 2049)
-    density = np.sin((edges[1:] + edges[:-1]) / 2)[None] ** (_FREEDOM[:, None] - 1)
-    tails = np.pad(density.cumsum(axis=1), [(0, 0), (1, 0)])
-    angles = [np.interp(1 - confidence, tail / tail[-1], edges) for tail in tails]
-    return np.log(np.append(normal_quantile(confidence), np.sqrt(_FREEDOM) / np.tan(angles)))
+    from scipy.special import stdtrit  # type: ignore[import-untyped]
+
+    quantiles = -stdtrit(_FREEDOM, (1 - confidence) / 2)
+    return np.log(np.append(normal_quantile(confidence), quantiles))
