@@ -71,16 +71,37 @@ def test_a_pair_that_the_logger_never_takes_is_named_and_collected():
     assert jo.plan(pilot(BEST), REF_TARGET, 0.9, width=0.1).options["logged"].episodes is None
 
 
-def test_a_pilot_without_spread_is_not_taken_to_be_certain():
-    def steady(number):
-        log = {"episode": np.arange(2 * number) // 2, "state": np.arange(2 * number) % 2}
-        return log | {"action": log["state"], "reward": 1.0 * log["state"]}
+def steady(number, noise=0):
+    """Episodes that take action 0 in state 0, and then action 1 in state 1, which pays."""
+    episode, state = divmod(np.arange(2 * number), 2)
+    reward = state * (1.0 + noise * (episode % 2))
+    return {"episode": episode, "state": state, "action": state, "reward": reward}
 
+
+def test_a_pilot_without_spread_is_not_taken_to_be_certain():
     options = {"ends": "terminated"}
     plan = jo.plan(steady(20), {0: 0, 1: 1}, width=0.0005, **options)
     lower, upper = jo.evaluate(steady(20 + plan.episodes), {0: 0, 1: 1}, **options).interval
     assert plan.episodes > 500
     assert upper - lower == pytest.approx(0.0005, rel=0.15)
+
+
+@pytest.mark.parametrize(
+    ("size", "noise", "policy", "width", "options"),
+    [
+        (20, 0, {0: 0}, 0.05, {"follow_logged": True, "reward_range": (-1, 1)}),
+        (4, 1, {0: 0, 1: 1}, 4, {"return_range": (-10, 10)}),
+    ],
+    ids=["an action that the followed logger never takes", "a handful of episodes"],
+)
+def test_the_forecast_has_the_intervals_allowance(size, noise, policy, width, options):
+    options = options | {"ends": "terminated"}
+    needed = size + jo.plan(steady(size, noise), policy, width=width, **options).episodes
+    fewer, more = (
+        np.ptp(jo.evaluate(steady(round(needed * x), noise), policy, **options).interval)
+        for x in (0.94, 1.02)
+    )
+    assert more <= width < fewer
 
 
 def test_clusters_raise_the_need():

@@ -14,13 +14,9 @@ from jaxoff.intervals.influence import (
     pair_variances,
     sample_sizes,
 )
+from jaxoff.intervals.missed import uncollapsed
 from jaxoff.intervals.problem import Problem
-from jaxoff.intervals.ranges import num_returns, successor_range
 from jaxoff.intervals.student import normal_quantile, student_quantile
-
-# How much of the data's own reach is taken off the allowance for each kind of missed outcome.
-FAMILIAR_FADE, EXTREME_FADE = 0.5, 4
-_HANDFUL = 5
 
 
 @pytree
@@ -133,7 +129,7 @@ def assemble(
     (least, below), (most, above) = measured(fit.low, other.high), measured(fit.high, other.low)
     own = xp.sqrt(xp.stack([below, above]))
     inflation = xp.where(markov > 0, divide(spread.reach, xp.sqrt(markov)), 0)
-    reach = _uncollapsed(problem, fit, other, xp.maximum(inflation, z) * own, confidence)
+    reach = uncollapsed(problem, fit, other, xp.maximum(inflation, z) * own, confidence)
 
     sampling = xp.maximum(spread.reach, z * xp.sqrt(markov))
     least = xp.minimum(least - reach[0], value - sampling[0])
@@ -151,55 +147,3 @@ def assemble(
     stderr = xp.sqrt(xp.maximum(spread.variance, markov) + (guess**2).sum())
     chance = xp.minimum(xp.maximum(fit.unseen.sum(), other.unseen.sum()), 1)
     return Interval(value, stderr, lower, upper, chance)
-
-
-def _uncollapsed(
-    problem: Problem, fit: Fit, other: Fit, reach: Float[Array, " 2"], confidence: float
-) -> Float[Array, " 2"]:
-    """Reach at least as far as one pair could move the estimate by an outcome that it lacks.
-
-    An outcome of probability 1 - (alpha / 2) ** (1 / n) is missed by n samples with probability
-    alpha / 2. That counts in full where the data show no spread. It fades as their own reach
-    grows, quickly for an extreme surprise, so that well-visited pairs get the nominal level.
-    """
-    xp, chance = namespace(problem, fit, other, reach), _missable(problem.counts.visits, confidence)
-    ours, theirs = fit.solved, other.solved
-
-    def moved(surprise: Array, shared: Array) -> Array:
-        # For surprises y and y' of two policies, x y - x' y' = (x - x') y + x' (y - y').
-        direct = (fit.reached - other.reached)[None] * surprise
-        shared = other.reached[None] * shared
-        down, up = direct.min(axis=0) + shared[0], direct.max(axis=0) + shared[1]
-        return xp.stack([(-chance * down).max(), (chance * up).max()])
-
-    apart = problem.model.discount * successor_range(problem, ours.later - theirs.later)
-    shared = apart[:, None, None] - (ours.expected - theirs.expected)[None]
-    familiar, extreme = moved(fit.ranges.familiar, 0 * shared), moved(fit.ranges.extreme, shared)
-    extreme = xp.maximum(extreme, _missed_action(problem, fit, other, confidence))
-    # A handful of episodes says nothing of what the others hold, whatever spread it shows.
-    trust = xp.clip(num_returns(problem, ours) / _HANDFUL - 1, 0, 1)
-    floor = xp.maximum(familiar - FAMILIAR_FADE * reach, extreme - EXTREME_FADE * trust * reach)
-    return xp.where(fit.ranges.blind, np.inf, xp.maximum(reach, floor))
-
-
-def _missed_action(problem: Problem, fit: Fit, other: Fit, confidence: float) -> Float[Array, " 2"]:
-    """Return how far one state could move the estimate by an action that the logger has not shown.
-
-    Where a policy follows the log, such an action has some chance, and may be worth anything.
-    """
-    xp, visits = namespace(problem, fit, other), problem.counts.visits
-    lacking = ((visits == 0) & problem.model.available).any(axis=1)
-
-    def moved(each: Fit) -> Float[Array, "2 S"]:
-        uses = each.reached.sum(axis=1) * each.logged
-        return uses[None] * (fit.ranges.worth[:, None] - each.solved.values[None])
-
-    chance = _missable(visits.sum(axis=1), confidence) * lacking
-    change = xp.where(chance[None] > 0, chance[None] * (moved(fit) - moved(other)), 0)
-    return xp.stack([-change.min(), change.max()])
-
-
-def _missable(samples: Float[Array, "..."], confidence: float) -> Float[Array, "..."]:
-    """Return the chance of an event that these samples miss with probability alpha / 2."""
-    level = float(np.log((1 - confidence) / 2))
-    return -namespace(samples).expm1(divide(level, samples)) * (samples > 0)

@@ -67,10 +67,18 @@ def _samples(problem: Problem, solved: Solved) -> Float[Array, "2 B"]:
     return xp.stack(given or [bins.minimum, bins.maximum]) + later[None]
 
 
-def num_returns(problem: Problem, solved: Solved) -> Float[Array, ""]:
-    """Return how many returns the log is worth. A long episode counts as several."""
-    number = divide(problem.counts.visits.sum(), solved.slopes.occupancy.sum())
-    return namespace(problem, solved).maximum(number, problem.counts.starts.sum())
+def num_returns(steps: Array, starts: Array, length: Array) -> Float[Array, ""]:
+    """Return how many returns a log is worth, if one takes `length` steps on average.
+
+    A long episode counts as several.
+    """
+    return namespace(steps, starts, length).maximum(divide(steps, length), starts)
+
+
+def returns_in(problem: Problem, solved: Solved) -> Float[Array, ""]:
+    """Return `num_returns` for a policy in its log."""
+    counts = problem.counts
+    return num_returns(counts.visits.sum(), counts.starts.sum(), solved.slopes.occupancy.sum())
 
 
 def _stretched(problem: Problem, solved: Solved, returns: Array) -> Float[Array, " 2"]:
@@ -78,7 +86,7 @@ def _stretched(problem: Problem, solved: Solved, returns: Array) -> Float[Array,
 
     The margin is the 97.5% bound on the end of a uniform law.
     """
-    number = namespace(problem, solved).maximum(num_returns(problem, solved), 3)
+    number = namespace(problem, solved).maximum(returns_in(problem, solved), 3)
     margin = (returns[1] - returns[0]) * (40 ** (1 / number) - 1)
     return returns + margin * np.array([-1, 1], returns.dtype)
 

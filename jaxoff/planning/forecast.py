@@ -9,10 +9,11 @@ from jaxtyping import Float
 
 from jaxoff.data.arrays import Array, ArrayLike, divide, namespace, pytree
 from jaxoff.data.bisection import bisect
-from jaxoff.intervals.assembly import EXTREME_FADE, FAMILIAR_FADE
 from jaxoff.intervals.fits import Fit
 from jaxoff.intervals.influence import pair_variances, sample_sizes
+from jaxoff.intervals.missed import action_effects, allowance, missable
 from jaxoff.intervals.problem import Problem
+from jaxoff.intervals.ranges import num_returns
 from jaxoff.intervals.student import student_quantile
 
 MAX_EPISODES = 1e15
@@ -30,6 +31,9 @@ class Forecast:
         unseen: What each pair adds to the width for as long as it has no step.
         rare: How far an outcome that a pair lacks would move the estimate, per unit of its
             probability: for a familiar and an extreme outcome, down and up.
+        untried: The same, down and up, for each action that the logger has yet to take in a state
+            where the target follows it.
+        length: The target's mean discounted number of steps.
         skew: The width that is due to skewness and few samples, per unit of variance.
         held: The steps in hand.
         starts: The starts in hand.
@@ -44,6 +48,8 @@ class Forecast:
     start: Float[Array, ""]
     unseen: Float[Array, "S A"]
     rare: Float[Array, "2 2 S A"]
+    untried: Float[Array, "2 S A"]
+    length: Float[Array, ""]
     skew: Float[Array, ""]
     held: Float[Array, "S A"]
     starts: Float[Array, ""]
@@ -60,10 +66,8 @@ class Forecast:
         # Spread that the data may never show must not excuse the allowance for rare outcomes.
         both = xp.stack([variance, self._variance(steps, episodes, self.shown)])
         reach, sure = student_quantile(self.confidence, freedom) * xp.sqrt(both + 1e-300)
-        chance = -xp.expm1(float(np.log((1 - self.confidence) / 2)) / steps)
-        familiar, extreme = (self.rare * chance[None, None]).max(axis=(2, 3))
-        floor = xp.maximum(familiar - FAMILIAR_FADE * sure, extreme - EXTREME_FADE * sure)
-        return xp.maximum(reach, floor).sum() + self.skew * variance + (self.unseen * missed).sum()
+        least = self._allowance(steps, missed, episodes, sure)
+        return xp.maximum(reach, least).sum() + self.skew * variance + (self.unseen * missed).sum()
 
     def shares(self) -> Float[np.ndarray, "S A"]:
         """Return each pair's share of what the pairs add to the present width."""
@@ -109,6 +113,16 @@ class Forecast:
         missed = namespace(self, new).exp(-new) * (self.held == 0)
         return self.held + new + missed, missed
 
+    def _allowance(self, steps: Array, missed: Array, episodes: ArrayLike, reach: Array) -> Array:
+        """Return the least that the interval will reach down and up, for what it may yet lack."""
+        xp, taken = namespace(self, steps, episodes), steps - missed
+        chance = missable(steps, self.confidence)
+        familiar, extreme = (self.rare * chance[None, None]).max(axis=(2, 3))
+        by_state = missable(xp.maximum(taken.sum(axis=1, keepdims=True), 1), self.confidence)
+        extreme = xp.maximum(extreme, (self.untried * (by_state * missed)[None]).max(axis=(1, 2)))
+        returns = num_returns(taken.sum(), self.starts + episodes, self.length)
+        return allowance(familiar, extreme, reach, returns)
+
     def _variance(
         self, steps: Float[Array, "S A"], episodes: ArrayLike, share: ArrayLike = 1
     ) -> Float[Array, ""]:
@@ -132,6 +146,12 @@ def forecast(problem: Problem, fit: Fit, wanted: float, confidence: float) -> Fo
     missed = rare[0].max(axis=0) ** 2 / (2 * (freedom + 4) * (1 + freedom / _FADING))
     variance = np.maximum((freedom * own + terms.guess**2) / (freedom + 1), missed)
     shown = np.where(freedom > 0, np.minimum(divide(own, variance), 1), 1)
-    unseen, zero = uses * np.ptp(fit.ranges.worth), np.float64(0)
-    nothing = zero, 0 * uses, zero, zero, np.float64(1)
-    return Forecast(variance, shown, start, unseen, rare, *nothing, np.float64(wanted), confidence)
+    untried = (counts.visits == 0) & problem.model.available & counts.visits.any(1, keepdims=True)
+    effects = outward[0] * action_effects(fit, fit.ranges.worth)[..., None]
+    zero = np.float64(0)
+    return Forecast(
+        variance, shown, start, uses * np.ptp(fit.ranges.worth), rare,
+        untried=np.where(untried[None], effects, 0), length=uses.sum(), skew=zero,
+        held=0 * uses, starts=zero, clusters=zero, cluster_size=zero + 1,
+        wanted=np.float64(wanted), confidence=confidence,
+    )  # fmt: skip
