@@ -23,7 +23,7 @@ from jaxoff.intervals.assembly import Spread, assemble
 from jaxoff.intervals.fits import fit
 from jaxoff.intervals.problem import pose
 from jaxoff.workflows.evaluate.assessment import assess
-from jaxoff.workflows.improve.driver import NAME, advise
+from jaxoff.workflows.improve.advice import NAME, advise
 from jaxoff.workflows.improve.splitting import split
 from jaxoff.workflows.shared.blocks import select
 from jaxoff.workflows.shared.text import text_table

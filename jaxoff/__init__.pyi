@@ -17,7 +17,7 @@ from .data.episodes import Episodes as Episodes
 from .data.mdp import MDP as MDP
 from .data.merging import merge as merge
 from .data.tally import count as count
-from .derivatives import sensitivity as sensitivity
+from .derivatives.gradient import sensitivity as sensitivity
 from .estimators.model import estimate as estimate
 from .sampling.counts import sample_counts as sample_counts
 from .sampling.episodes import sample_episodes as sample_episodes

@@ -62,7 +62,7 @@ def test_gradient_is_discount_times_occupancy_times_value(x64):
 
     spread = np.sqrt((TRANSITION * (values - (TRANSITION @ values)[..., None]) ** 2).sum(2))
     matter = DISCOUNT * uses * spread
-    rows = result.table(3)
+    rows = result.rows(3)
     assert [row["importance"] for row in rows] == pytest.approx(np.sort(matter.ravel())[:-4:-1])
     assert rows[0]["share"] == pytest.approx(
         matter[rows[0]["state"], rows[0]["action"]] / matter.sum()
@@ -91,7 +91,7 @@ def test_a_large_model_stays_sparse_and_right(x64):
         float(result.value)
     )
     assert result.reward.sum() == pytest.approx(10)
-    assert result.table(1)[0]["action"] == 0
+    assert result.rows(1)[0]["action"] == 0
 
 
 def test_a_trap_at_discount_one_spoils_only_what_leads_to_it(x64):
@@ -102,7 +102,7 @@ def test_a_trap_at_discount_one_spoils_only_what_leads_to_it(x64):
     np.testing.assert_allclose(result.transition.to_dense()[0, 0], [4, np.nan, np.nan, 0])
     np.testing.assert_allclose(result.policy[0], [4, np.nan])
     assert not result.transition.to_dense()[1].any()
-    assert [row["importance"] for row in result.table()] == [2]
+    assert [row["importance"] for row in result.rows()] == [2]
     with pytest.raises(ValueError, match="the policy never ends"):
         jo.sensitivity(mdp, [1, 0, 0, 0])
 

@@ -210,7 +210,7 @@ def test_bad_input_is_refused_or_flagged(x64):
     with pytest.raises(ValueError, match="3 states and 2 actions"):
         importance.doubly_robust(real_log(), jo.envs.chain())
     with pytest.raises(ValueError, match="folds must be at least 2"):
-        importance.doubly_robust(real_log(), folds=1)
+        importance.doubly_robust(real_log(), num_folds=1)
     with pytest.raises(ValueError, match="action 1 in state 0, which the behavior never does"):
         real_log(pack([[(0, 0, 1.0, 2, True, False)]], [0]), behavior=[0, 1, 0])
 

@@ -11,7 +11,7 @@ import jaxoff as jo
 from jaxoff.cli.main import main
 from jaxoff.decisions import holdout
 from jaxoff.workflows.evaluate.certify import certify
-from jaxoff.workflows.improve.driver import NAME, advise
+from jaxoff.workflows.improve.advice import NAME, advise
 from jaxoff.workflows.improve.splitting import split
 
 # Two decisions in a row. Waiting pays best at first, but calling opens the better second state.

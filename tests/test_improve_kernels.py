@@ -8,6 +8,7 @@ from scipy.optimize import minimize
 
 import jaxoff as jo
 from jaxoff.decisions.cautious import tilted
+from jaxoff.decisions.proposal import CAUTIONS
 from tests.helpers import assert_lowers_for_cuda, dense_values, logged, random_tables
 
 STATES, ACTIONS, DISCOUNT = 4, 3, 0.8
@@ -38,7 +39,7 @@ def worth(policy, transition=TRANSITION):
 
 def bootstrapped(counts, threshold):
     return jo.decisions.baseline_bootstrapping(
-        counts, DISCOUNT, REWARD, START, threshold=threshold, baseline=BEHAVIOR
+        counts, DISCOUNT, REWARD, START, threshold=threshold, behavior=BEHAVIOR
     )
 
 
@@ -139,7 +140,7 @@ def test_proposals_keep_to_the_data_and_reach_the_optimum_in_float32():
     assert not (never_shown * best).any()
     assert not tiny.any(1).all()
     assert np.isnan(invalid).all()
-    assert found.caution[0] == jo.decisions.CAUTIONS[found.scores[0].argmax()]
+    assert found.caution[0] == CAUTIONS[found.scores[0].argmax()]
 
 
 def test_an_accidental_loop_does_not_decide_the_caution():

@@ -76,7 +76,7 @@ def test_float32_under_jit_and_vmap_flags_bad_input():
     mdp, target = problem(0)
 
     def floored(floor):
-        return jo.planning.best_behavior(mdp, target, LIMIT, exploration=floor, steps=50)
+        return jo.planning.best_behavior(mdp, target, LIMIT, exploration=floor, num_iterations=50)
 
     batched, floors = jax.jit(jax.vmap(floored)), jnp.array([0, 0.5, 0.6])
     designs = batched(floors)

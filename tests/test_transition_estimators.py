@@ -114,8 +114,8 @@ def test_thinning_removes_the_bias_of_figure_one():
 
     def sigmas(key):
         episodes = jo.sample_episodes(key, mdp, [0, 0], 2, capacity=128)
-        first = estimators.first_visit_counts(episodes, capacity=2)
-        fixed = estimators.fixed_size_counts(episodes, 2, capacity=2)
+        first = estimators.first_sample_counts(episodes, capacity=2)
+        fixed = estimators.fixed_sample_counts(episodes, 2, capacity=2)
         return [
             c.to_dense()[0, 0, 1] / c.outcomes[0, 0] for c in (first, fixed)
         ], episodes.mask.sum()
@@ -129,6 +129,6 @@ def test_thinning_removes_the_bias_of_figure_one():
 
 def test_a_fixed_size_keeps_the_first_samples_and_every_reward():
     steps = [(0, 0, 1, -1, "stopped"), (0, 0, 2, 1, ""), (1, 0, 5, 0, ""), (0, 0, 3, 1, "")]
-    counts = estimators.fixed_size_counts(logged([*steps, (0, 0, 6, 0, "")], 2, 1), 2)
+    counts = estimators.fixed_sample_counts(logged([*steps, (0, 0, 6, 0, "")], 2, 1), 2)
     assert counts.to_dense()[:, 0].tolist() == [[0, 2], [0, 0]]
     assert jo.estimate(counts, 0.9).reward.tolist() == [[3], [5]]

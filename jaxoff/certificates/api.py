@@ -20,7 +20,7 @@ from jaxoff.data.episodes import Episodes, check_episodes
 from jaxoff.data.merging import merge
 from jaxoff.sampling.bits import check_key
 
-Interval: TypeAlias = tuple[Float[Array, ""], Float[Array, ""]]
+LowerUpper: TypeAlias = tuple[Float[Array, ""], Float[Array, ""]]
 CLUSTERED = (
     "episodes that share a cluster may share hidden causes of their outcomes, and then the "
     "process is not Markov in the logged state, which the proofs need"
@@ -39,7 +39,7 @@ def pairwise(
     initial: ArrayLike = None,
     num_pairs: ArrayLike = None,
     max_iterations: int = parts.MAX_ITERATIONS,
-) -> Interval:
+) -> LowerUpper:
     """Certify a policy's value from any logger, at all sizes of a growing log at once.
 
     For each of K pairs, the mean q of reward + discount x V(next state) over its n steps obeys
@@ -88,7 +88,7 @@ def joint(
     pilot_share: ArrayLike = parts.PILOT_SHARE,
     capacity: int | None = None,
     max_iterations: int = parts.MAX_ITERATIONS,
-) -> Interval:
+) -> LowerUpper:
     """Certify a policy's value with one bet on all pairs, so that their errors cancel.
 
     The pilot chooses the bet, and must tell nothing of the rest's outcomes: it is independent of
@@ -123,7 +123,7 @@ def betting(
     return_range: ArrayLike = None,
     confidence: ArrayLike = 0.95,
     horizon: int | None = None,
-) -> Interval:
+) -> LowerUpper:
     """Certify a policy's value by betting on importance-weighted returns.
 
     It needs `episodes.behavior_probability`, and suits a small log from a logger near the target.
@@ -159,7 +159,7 @@ def intersection(
     initial: ArrayLike = None,
     num_pairs: ArrayLike = None,
     capacity: int | None = None,
-) -> Interval:
+) -> LowerUpper:
     """Certify a policy's value from independent episodes, with every part that applies.
 
     This is `report.certified`. The number of episodes must not depend on their outcomes. The key

@@ -3,10 +3,9 @@
 from jaxoff.decisions.bootstrapping import baseline_bootstrapping
 from jaxoff.decisions.iteration import Choice
 from jaxoff.decisions.penalty import lower_bound_penalty
-from jaxoff.decisions.proposal import CAUTIONS, Proposal, propose
+from jaxoff.decisions.proposal import Proposal, propose
 
 __all__ = [
-    "CAUTIONS",
     "Choice",
     "Proposal",
     "baseline_bootstrapping",

@@ -22,7 +22,7 @@ def baseline_bootstrapping(
     initial: ArrayLike = None,
     *,
     threshold: ArrayLike = 10,
-    baseline: ArrayLike = None,
+    behavior: ArrayLike = None,
 ) -> Choice:
     """Find the estimated model's best policy that equals the baseline on thinly sampled pairs.
 
@@ -37,7 +37,7 @@ def baseline_bootstrapping(
         reward: The [S, A] mean rewards, if known.
         initial: The [S] start probabilities or the start state, if known.
         threshold: The steps that a pair needs before its probability may change.
-        baseline: The logging policy. By default, the logged frequencies.
+        behavior: The logging policy b, which is the baseline. By default, the logged frequencies.
 
     >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.chain(2), np.full((2, 2), 0.5), 100)
     >>> jo.decisions.baseline_bootstrapping(counts, 0.9).policy.tolist()
@@ -45,9 +45,9 @@ def baseline_bootstrapping(
     """
     model = estimate(counts, discount, reward, initial)
     threshold = checks.scalar("threshold", threshold, 0, np.inf)
-    given = frequencies(counts) if baseline is None else baseline
+    given = frequencies(counts) if behavior is None else behavior
     baseline, valid = read_probabilities(
-        given, model.available, model.probability.dtype, "baseline"
+        given, model.available, model.probability.dtype, "behavior"
     )
     free = (counts.visits >= threshold) & model.available
     return _bootstrapped(model, baseline, free, valid & (threshold >= 0))

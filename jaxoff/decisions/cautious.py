@@ -3,78 +3,13 @@
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, pytree
-from jaxoff.data.counts import Counts, frequencies
-from jaxoff.data.mdp import MDP
-from jaxoff.decisions.evidence import sample_sizes, sample_variances
+from jaxoff.data.arrays import Array, divide
+from jaxoff.decisions.evidence import Evidence, normalised
 from jaxoff.decisions.iteration import Choice, iterate
-from jaxoff.intervals.slopes import linearise
 
 FEWEST_STEPS = 3
 _SLACK = 1e-5
 _RARELY = 1e-4  # A chance per step of lacking data that is too small to matter.
-
-
-@pytree
-class Evidence:
-    """What the search needs to know of one set of counts, whatever the caution.
-
-    Attributes:
-        model: Their model.
-        steps: Each pair's steps that show an outcome.
-        logged: The logged frequencies.
-        value: Their value in the model.
-        occupancy: Their occupancy.
-        behavior: The logged frequencies among the allowed actions.
-        restricted: The states in which some action is not allowed.
-        noise: The standard deviation of r + discount * v(s') within each state's pairs.
-        error: Each pair's standard error, by that or its own spread, whichever is larger.
-        stake: How far each state's value lies above the worst that a step has led to.
-    """
-
-    model: MDP
-    steps: Float[Array, "S A"]
-    logged: Float[Array, "S A"]
-    value: Float[Array, ""]
-    occupancy: Float[Array, "S A"]
-    behavior: Float[Array, "S A"]
-    restricted: Bool[Array, " S"]
-    noise: Float[Array, "S 1"]
-    error: Float[Array, "S A"]
-    stake: Float[Array, "S 1"]
-
-    @property
-    def missing(self) -> Float[Array, "S A"]:
-        """The chance that as much data again would lack each pair."""
-        return jnp.exp2(-self.steps)
-
-
-def weigh(counts: Counts, model: MDP, allowed: Bool[Array, "S A"], known_reward: bool) -> Evidence:
-    """Measure the noise in float counts, under the values v of the logged behavior."""
-    logged, steps = frequencies(counts), sample_sizes(counts, model.discount)
-    kept = logged * allowed
-    kept = jnp.where(kept.sum(axis=1, keepdims=True) > 0, kept, allowed)
-    solved = linearise(model, logged, 0 * logged, None)
-    values, q = solved.values, model.reward + solved.expected
-    variance = sample_variances(counts, model.discount, values, known_reward=known_reward)
-
-    # The spread of all the steps lends each state one degree of freedom, for those with none.
-    overall = divide((steps * (variance + (q - values[:, None]) ** 2)).sum(), steps.sum())
-    freedom = jnp.maximum(steps - 1, 0).sum(axis=1, keepdims=True) + 1
-    noise = jnp.sqrt(((steps * variance).sum(axis=1, keepdims=True) + overall) / freedom)
-    worst = jnp.where(steps > 0, q - jnp.sqrt(variance), jnp.inf).min()
-    return Evidence(
-        model=model,
-        steps=steps,
-        logged=logged,
-        value=solved.value,
-        occupancy=solved.slopes.occupancy,
-        behavior=_normalised(kept),
-        restricted=(model.available & ~allowed).any(axis=1),
-        noise=noise,
-        error=jnp.sqrt(jnp.maximum(variance, noise**2) / jnp.maximum(steps, 1)),
-        stake=jnp.maximum(values[:, None] - worst, 0),
-    )
 
 
 def cautious(evidence: Evidence, caution: Float[Array, ""]) -> Choice:
@@ -120,10 +55,4 @@ def tilted(
     level = jnp.where(mass > 0, divide(total - stiffness, mass), -jnp.inf).max(1, keepdims=True)
     weight = jnp.where(taken, behavior * jnp.maximum(scores - level, 0), 0)
     weight = jnp.where(weight.any(axis=1, keepdims=True), weight, behavior * (scores == 0))
-    return _normalised(weight)
-
-
-def _normalised(weight: Float[Array, "S A"]) -> Float[Array, "S A"]:
-    # XLA multiplies by a reciprocal, which would leave a sure action just short of 1.
-    total = weight.sum(axis=1, keepdims=True)
-    return jnp.where((weight > 0) & (weight == total), 1, divide(weight, total))
+    return normalised(weight)

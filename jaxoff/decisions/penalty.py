@@ -9,7 +9,7 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, kernel
 from jaxoff.data.counts import Counts, as_floats
 from jaxoff.data.mdp import MDP
-from jaxoff.decisions.evidence import sample_sizes, sample_variances
+from jaxoff.decisions.evidence import informative_steps, sample_variances
 from jaxoff.decisions.iteration import Choice
 from jaxoff.estimators.model import estimate
 from jaxoff.solvers.chain import lookahead, on_device
@@ -72,7 +72,7 @@ def _iterated(
     known_reward: bool,
 ) -> Choice:
     model, low, width = on_device(model), ends[0], ends[1] - ends[0]
-    steps = sample_sizes(counts, model.discount)
+    steps = informative_steps(counts, model.discount)
     total = jnp.maximum(steps.sum(), 1)
     leak = jnp.maximum(1 - model.discount, 1 / total)
     rate = scale * jnp.log(total / (leak * risk)) / jnp.maximum(steps, 1)

@@ -12,7 +12,8 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, pytree
 from jaxoff.data.counts import Counts, Tally, as_floats, check_counts
 from jaxoff.data.merging import added
-from jaxoff.decisions.cautious import FEWEST_STEPS, Evidence, cautious, left_out, weigh
+from jaxoff.decisions.cautious import FEWEST_STEPS, cautious, left_out
+from jaxoff.decisions.evidence import Evidence, measure
 from jaxoff.estimators.model import estimate
 from jaxoff.intervals.slopes import linearise
 
@@ -27,7 +28,7 @@ class Proposal:
     Attributes:
         policy: The probabilities, with a row of zeros in the states that are left as logged.
         caution: The caution that was chosen. NaN if traced inputs were invalid.
-        scores: The cross-validated gain, less half a standard error, at each of `CAUTIONS`.
+        scores: The cross-validated gain, less half a standard error, at the cautions 6, 2 and 1.
     """
 
     policy: Float[Array, "S A"]
@@ -146,7 +147,7 @@ def _evidence(
     def one(tallies: dict[str, Any]) -> Evidence:
         counts = dataclasses.replace(first, **tallies)
         model = estimate(counts, discount, reward, initial)
-        return weigh(counts, model, allowed, reward is not None)
+        return measure(counts, model, allowed, reward is not None)
 
     names = "cells", "stopped", "censored"
     return jax.lax.map(one, {x: stacked(getattr(first, x), getattr(second, x)) for x in names})

@@ -7,7 +7,7 @@ from jaxoff.derivatives.asymptotics import (
     variance_by_pair,
 )
 from jaxoff.derivatives.factored import TransitionGradient
-from jaxoff.derivatives.gradient import Sensitivity, sensitivity
+from jaxoff.derivatives.gradient import Sensitivity
 from jaxoff.derivatives.hessian import hessian_product
 from jaxoff.derivatives.search import Search, error_budget, worst_model
 
@@ -20,7 +20,6 @@ __all__ = [
     "asymptotic_variance",
     "error_budget",
     "hessian_product",
-    "sensitivity",
     "variance_by_pair",
     "worst_model",
 ]

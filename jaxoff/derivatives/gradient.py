@@ -57,7 +57,7 @@ class Sensitivity:
         check_like("other", other, self.reward.shape)
         return _changes(self, other)
 
-    def table(self, limit: int = 10) -> list[dict[str, Any]]:
+    def rows(self, limit: int = 10) -> list[dict[str, Any]]:
         """Return records of the most important pairs, as `pandas.DataFrame` reads.
 
         `share` is a pair's part of the total importance, and so of the samples that estimate V
@@ -85,7 +85,7 @@ def sensitivity(mdp: MDP, policy: ArrayLike) -> Sensitivity:
     Memory follows the model's, though the result covers every possible transition.
 
     >>> result = jo.sensitivity(jo.envs.figure_one(0.5), [0, 0])
-    >>> result.transition.row(0, 0).tolist(), result.table()[0]["importance"]
+    >>> result.transition.row(0, 0).tolist(), result.rows()[0]["importance"]
     ([4.0, 0.0], 2.0)
     """
     value, factors, *rest = computed(_gradient, mdp, {"policy": policy})

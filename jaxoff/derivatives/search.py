@@ -38,7 +38,7 @@ class Search:
 
     mdp: MDP
     value: Float[Array, ""]
-    history: Float[Array, " steps"]
+    history: Float[Array, " iterations"]
 
 
 def error_budget(
@@ -65,7 +65,7 @@ def worst_model(
     radius: ArrayLike,
     *,
     side: Literal["lower", "upper"] = "lower",
-    steps: int = 100,
+    num_iterations: int = 100,
     optimizer: "optax.GradientTransformation | None" = None,
 ) -> Search:
     """Search the set `jo.robust.l1_ball(mdp, radius)` by projected gradient steps.
@@ -81,7 +81,7 @@ def worst_model(
         radius: The L1 distance that each row may move: one number, or [S, A] as from
             `error_budget`.
         side: Whether to lower the value or to raise it.
-        steps: How many steps to take.
+        num_iterations: How many gradient steps to take.
         optimizer: By default `optax.sgd`, with a rate that grows from 0.1 until it settles
             near ties. One that rescales each coordinate, as Adam does, does not suit a projection.
 
@@ -92,7 +92,8 @@ def worst_model(
     checks.one_of("side", side, "lower", "upper")
     ball = l1_ball(mdp, radius)
     valid = checks.require(mdp.discount < 1, "the search needs a discount below 1")
-    mdp, search = ball.mdp, _Descent(checks.whole_number("steps", steps, 1), optimizer)
+    iterations = checks.whole_number("num_iterations", num_iterations, 1)
+    mdp, search = ball.mdp, _Descent(iterations, optimizer)
     allowance = cast(ball.radius / 2, mdp.probability.dtype)
     sign = 1 if side == "lower" else -1
     found, move, history = computed(search, mdp, {"policy": policy}, allowance, sign, valid=valid)
@@ -103,7 +104,7 @@ def worst_model(
 class _Descent:
     """The search's settings. Equal ones share compiled code."""
 
-    steps: int
+    num_iterations: int
     optimizer: "optax.GradientTransformation | None"
 
     def __call__(
@@ -113,7 +114,8 @@ class _Descent:
 
         mdp, policy, allowance = _without_derivative((mdp, policy, allowance))
         room, eps = mdp.layout.per_cell(allowance), float(jnp.finfo(allowance.dtype).eps)
-        optimizer = self.optimizer or optax.sgd(optax.exponential_decay(0.1, self.steps, eps**-0.5))
+        rate = optax.exponential_decay(0.1, self.num_iterations, eps**-0.5)
+        optimizer = self.optimizer or optax.sgd(rate)
         cap = divide(jnp.minimum(mdp.probability, room), room)
         allowed = jnp.append(jnp.ones(mdp.num_states, bool), (ending_probability(mdp) > 0).any())
 
@@ -133,7 +135,8 @@ class _Descent:
             return ((_projected(mdp.layout, taken, cap), law / law.sum()), state), now
 
         move = 0 * cap, (allowed / allowed.sum()).astype(cap.dtype)
-        (move, _), history = jax.lax.scan(step, (move, optimizer.init(move)), length=self.steps)
+        start = move, optimizer.init(move)
+        (move, _), history = jax.lax.scan(step, start, length=self.num_iterations)
         found = value(_moved(mdp, allowance, move), policy)
         return (found, move, history), jnp.isfinite(found)
 

@@ -16,14 +16,14 @@ from jaxoff.data.episodes import Episodes, check_episodes, pairs
 from jaxoff.data.tally import count
 
 
-def first_visit_counts(episodes: Episodes, *, capacity: int | None = None) -> Counts:
+def first_sample_counts(episodes: Episodes, *, capacity: int | None = None) -> Counts:
     """Tally only each episode's first sample of each pair. `capacity` is that of `jo.count`.
 
     Whether an episode samples a pair is settled before that outcome is drawn. So with independent
     episodes, the sample mean of these counts is unbiased for every pair that has any.
 
     >>> episodes = jo.sample_episodes(jax.random.key(0), jo.envs.figure_one(0.5), [0, 0], 10)
-    >>> int(jo.estimators.first_visit_counts(episodes).outcomes[0, 0])
+    >>> int(jo.estimators.first_sample_counts(episodes).outcomes[0, 0])
     10
     """
     pair, order = _by_pair(episodes)
@@ -31,7 +31,7 @@ def first_visit_counts(episodes: Episodes, *, capacity: int | None = None) -> Co
     return _kept(episodes, order, first, capacity)
 
 
-def fixed_size_counts(
+def fixed_sample_counts(
     episodes: Episodes, num_samples: int, *, capacity: int | None = None
 ) -> Counts:
     """Tally each pair's first `num_samples` samples, and none of a pair that has fewer.
@@ -40,7 +40,7 @@ def fixed_size_counts(
     for one sample. Otherwise having enough can itself depend on the outcomes.
 
     >>> episodes = jo.sample_episodes(jax.random.key(0), jo.envs.figure_one(0.5), [0, 0], 10)
-    >>> int(jo.estimators.fixed_size_counts(episodes, 4).outcomes[0, 0])
+    >>> int(jo.estimators.fixed_sample_counts(episodes, 4).outcomes[0, 0])
     4
     """
     size = min(checks.whole_number("num_samples", num_samples, 1), 2**31 - 1)

@@ -21,7 +21,7 @@ def doubly_robust(
     weights: Weights,
     model: MDP | None = None,
     *,
-    folds: int = 2,
+    num_folds: int = 2,
     reward: ArrayLike = None,
     initial: ArrayLike = None,
 ) -> Estimate:
@@ -35,7 +35,7 @@ def doubly_robust(
     Args:
         weights: The weighed episodes.
         model: A model from other data, to use instead of fitting any. Its discount is ignored.
-        folds: Episodes, or clusters if there are any, are dealt out to this many folds in turn.
+        num_folds: Episodes, or clusters if there are any, are dealt out to this many folds in turn.
         reward: The [S, A] mean rewards for the fitted models, if known.
         initial: The [S] start probabilities or the start state, if known.
 
@@ -45,7 +45,7 @@ def doubly_robust(
     >>> float(jo.importance.doubly_robust(weights, mdp).value)
     1.0
     """
-    folds = checks.whole_number("folds", folds, 2)
+    num_folds = checks.whole_number("num_folds", num_folds, 2)
 
     def compute(weights: Weights) -> Estimate:
         shape = weights.target.shape
@@ -54,21 +54,21 @@ def doubly_robust(
         known = None if reward is None else checks.numeric("reward", reward, shape)
         if known is not None:
             checks.finite("reward", known)
-        return _doubly_robust(*read_initial(weights, initial), model, known, folds)
+        return _doubly_robust(*read_initial(weights, initial), model, known, num_folds)
 
     cause = "episodes were cut off and the model has no value to finish them with, or " + OVERFLOW
     return checked(compute, cause, weights)
 
 
-@kernel("folds")
+@kernel("num_folds")
 def _doubly_robust(
-    weights: Weights, initial: Array | None, model: MDP | None, reward: Array | None, folds: int
+    weights: Weights, initial: Array | None, model: MDP | None, reward: Array | None, num_folds: int
 ) -> Estimate:
     episodes, dtype = weights.episodes, weights.decay.dtype
     if model is not None:
         start, errors, solved = _errors(weights, model, initial)
     else:
-        cells, fold = find_cells(episodes), cluster_of(episodes) % folds
+        cells, fold = find_cells(episodes), cluster_of(episodes) % num_folds
 
         def fitted(found: tuple[Array, Array, Array], index: Array) -> tuple[tuple, None]:
             own = fold == index
@@ -79,7 +79,7 @@ def _doubly_robust(
             return (jnp.where(own, start, found[0]), errors, solved & found[2]), None
 
         empty = jnp.zeros(len(fold), dtype), jnp.zeros_like(weights.decay), jnp.array(True)
-        (start, errors, solved), _ = jax.lax.scan(fitted, empty, jnp.arange(folds))
+        (start, errors, solved), _ = jax.lax.scan(fitted, empty, jnp.arange(num_folds))
     terms = start + weights.total(jnp.exp(weights.log_weight) * errors)
     return average(weights, jnp.where(solved | (weights.cut_off == 0), terms, jnp.nan))
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
@@ -10,10 +10,43 @@ from jaxtyping import Float
 from jaxoff.data import checks
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
+from jaxoff.logs.policies import Policy, read_policies
+from jaxoff.logs.reading import read
+
+
+class Inputs(NamedTuple):
+    """A log, and in its indices all that was given with it."""
+
+    log: Log
+    policies: list[Policy]
+    behavior: Policy | None
+    reward: Float[np.ndarray, "S A"] | None
+    initial: Float[np.ndarray, " S"] | None
+
+
+def read_inputs(
+    source: Any,
+    policies: Sequence[Any],
+    reward: Any,
+    initial: Any,
+    behavior: Any = None,
+    **reading: Any,
+) -> Inputs:
+    """Read them together, since each may add labels. `reading` holds the options of `read`."""
+    starts = read_starts(initial)
+    log, text = read(source, **reading), {x: reading.get(x) for x in ("decimal", "encoding")}
+    supplied = [*policies, *[behavior] * (behavior is not None)]
+    log, targets = read_policies(log.extended(starts) if starts else log, supplied, **text)
+    logger = None if behavior is None else targets.pop()
+    if reward is not None:
+        log, reward = _with_rewards(log, reward, [x.probabilities for x in targets])
+    return Inputs(log, targets, logger, reward, place_starts(log, starts))
 
 
 def read_starts(initial: Any) -> dict[Label, float]:
     """Read a state, `{state: probability}`, or probabilities of the states 0, 1, and so on."""
+    if initial is None:
+        return {}
     if isinstance(initial, Mapping):
         labels, law = list(initial), list(initial.values())
     elif isinstance(initial, tuple) or np.ndim(initial) == 0:
@@ -25,12 +58,14 @@ def read_starts(initial: Any) -> dict[Label, float]:
     return {label: p for label, p in zip(labels, checked.tolist(), strict=True) if p > 0}
 
 
-def place_starts(log: Log, starts: Mapping[Label, float]) -> Float[np.ndarray, " S"]:
-    """Return the start distribution in the indices of a log that has all its states."""
+def place_starts(log: Log, starts: Mapping[Label, float]) -> Float[np.ndarray, " S"] | None:
+    """Return the start distribution, if any, in the indices of a log that has all its states."""
+    if not starts:
+        return None
     return np.bincount(log.find_states(starts), list(starts.values()), len(log.states))
 
 
-def with_rewards(
+def _with_rewards(
     log: Log, reward: Any, policies: Sequence[Float[np.ndarray, "S A"]]
 ) -> tuple[Log, Float[np.ndarray, "S A"]]:
     """Return the log with each step paying its pair's given reward, and the table of them.

@@ -58,6 +58,11 @@ class Log:
         """Return the index of each of these actions, or -1 if the log does not have it."""
         return match(self.actions, list(labels))
 
+    def name_step(self, step: int) -> str:
+        """Describe a step for an error message."""
+        state, action = self.episodes.state[step], self.episodes.action[step]
+        return f"a step in state {self.states[state]!r} with action {self.actions[action]!r}"
+
     def extended(self, states: Iterable[Label] = (), actions: Iterable[Label] = ()) -> "Log":
         """Return the log with these labels too. Labels stay sorted, so indices may change."""
         all_states, state, _ = unite(self.states, list(states))

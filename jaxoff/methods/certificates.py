@@ -13,7 +13,7 @@ from jaxoff.data.arrays import ArrayLike
 from jaxoff.methods.method import Dataset, Method, Outcome, model_based
 
 Part = Literal["all", "pairwise", "betting"]
-Range = tuple[float, ...] | None
+_Range = tuple[float, ...] | None
 
 
 def certified_interval(
@@ -22,7 +22,7 @@ def certified_interval(
     return_range: ArrayLike = None,
     confidence: float = 0.95,
     part: Part = "all",
-    logging_probabilities: bool = True,
+    known_behavior: bool = True,
 ) -> Method:
     """Give the model-based estimate a certified interval; see `jo.certificates`.
 
@@ -34,7 +34,7 @@ def certified_interval(
         confidence: The least chance that the interval holds the value.
         part: "all" is the intersection that `jo.evaluate` reports. "pairwise" reads only counts,
             so that it costs the same for any number of episodes.
-        logging_probabilities: Whether "all" may use the behavior policy, for the betting part.
+        known_behavior: Whether "all" may use the behavior policy, for the betting part.
 
     >>> jo.methods.certified_interval(reward_range=(0, 1), part="pairwise").needs_episodes
     False
@@ -42,15 +42,15 @@ def certified_interval(
     checks.one_of("part", part, "all", "pairwise", "betting")
     ranges = _frozen("reward_range", reward_range), _frozen("return_range", return_range)
     ask(np.ones((1, 1), bool), np.dtype(float), [0], 0, *ranges, confidence, None)
-    return _method(*ranges, float(confidence), part, bool(logging_probabilities))
+    return _method(*ranges, float(confidence), part, bool(known_behavior))
 
 
-def _frozen(name: str, x: ArrayLike) -> Range:
+def _frozen(name: str, x: ArrayLike) -> _Range:
     return None if x is None else tuple(checks.number_range(name, x)[0].tolist())
 
 
 @functools.lru_cache(maxsize=64)
-def _method(rewards: Range, returns: Range, confidence: float, part: Part, bets: bool) -> Method:
+def _method(rewards: _Range, returns: _Range, confidence: float, part: Part, bets: bool) -> Method:
     def run(data: Dataset) -> Outcome:
         counts, episodes = data.counts, data.episodes
         shape, ranges = (counts.layout.available, counts.cells.sum.dtype), (rewards, returns)

@@ -45,8 +45,8 @@ def baseline_bootstrapping(threshold: float = 10, *, known_behavior: bool = True
 
     def run(data: Dataset) -> Outcome:
         known = data.counts, data.discount, data.reward, data.initial
-        baseline = data.behavior if known_behavior else None
-        found = decisions.baseline_bootstrapping(*known, threshold=threshold, baseline=baseline)
+        behavior = data.behavior if known_behavior else None
+        found = decisions.baseline_bootstrapping(*known, threshold=threshold, behavior=behavior)
         return Outcome(found.value, policy=found.policy)
 
     return Method(f"baseline_bootstrapping_{threshold:g}" + "_fitted" * (not known_behavior), run)

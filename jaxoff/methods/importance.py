@@ -11,11 +11,11 @@ from jaxoff.data.arrays import lookup
 from jaxoff.data.episodes import pairs
 from jaxoff.methods.method import Dataset, Method, Outcome
 
-Estimator = Callable[[importance.Weights], importance.Estimate]
-
 
 @functools.lru_cache(maxsize=64)
-def importance_sampling(estimator: Estimator = importance.vanilla) -> Method:
+def importance_sampling(
+    estimator: Callable[[importance.Weights], importance.Estimate] = importance.vanilla,
+) -> Method:
     """Run an estimator from `jo.importance`, or your own function of `Weights`.
 
     Mean rewards and the start law are used if the study takes them as known. Under a step limit

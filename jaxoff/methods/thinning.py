@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts
-from jaxoff.estimators.thinning import first_visit_counts, fixed_size_counts
+from jaxoff.estimators.thinning import first_sample_counts, fixed_sample_counts
 from jaxoff.methods.method import Dataset, Method, Outcome, model_based
 
 
@@ -17,7 +17,7 @@ def first_sample() -> Method:
     >>> jo.methods.first_sample().name
     'first_sample'
     """
-    return _thinned("first_sample", first_visit_counts)
+    return _thinned("first_sample", first_sample_counts)
 
 
 @functools.lru_cache(maxsize=64)
@@ -28,7 +28,9 @@ def fixed_samples(num_samples: int) -> Method:
     'fixed_samples_10'
     """
     size = checks.whole_number("num_samples", num_samples, 1)
-    return _thinned(f"fixed_samples_{size}", functools.partial(fixed_size_counts, num_samples=size))
+    return _thinned(
+        f"fixed_samples_{size}", functools.partial(fixed_sample_counts, num_samples=size)
+    )
 
 
 def _thinned(name: str, thin: Callable[..., Counts]) -> Method:

@@ -14,7 +14,7 @@ from jaxoff.data.mdp import MDP
 from jaxoff.planning.lifetime import Lifetime, visits
 from jaxoff.solvers.chain import on_device
 
-STEPS = 200
+ITERATIONS = 200
 _RATE = 0.5
 _COVER = 0.02
 _PENALTY, _DUAL_RATE, _MARGIN = 0.2, 0.04, 0.002
@@ -67,14 +67,14 @@ def read_limits(mdp: MDP, exploration: ArrayLike, max_loss: ArrayLike) -> tuple[
     return Limits(least * mdp.available, mdp.available, cover, max_loss), valid
 
 
-@kernel("steps")
+@kernel("num_iterations")
 def search(
     mdp: MDP,
     cost: Cost,
     lifetime: Lifetime,
     limits: Limits,
     rivals: Float[Array, "C S A"],
-    steps: int = STEPS,
+    num_iterations: int = ITERATIONS,
 ) -> tuple[Candidate, Candidate, Bool[Array, ""]]:
     """Return the best policy that met the limits, the measured `rivals`, and whether any did.
 
@@ -98,7 +98,7 @@ def search(
         least, scale = earned[0] - max_loss, jnp.maximum(max_loss, 0.05 * jnp.ptp(earned))
     own = (
         _floored(limits, _excess(limits, target)),
-        _descend(measure, limits, target, least, scale, steps),
+        _descend(measure, limits, target, least, scale, num_iterations),
     )
     everyone = jax.lax.map(measure, jnp.concatenate([rivals, jnp.stack(own)]))
     least = None if max_loss is None else everyone.earned[0] - max_loss
@@ -120,12 +120,12 @@ def _descend(
     target: Float[Array, "S A"],
     least: Float[Array, ""] | None,
     scale: ArrayLike,
-    steps: int,
+    num_iterations: int,
 ) -> Float[Array, "S A"]:
     """Run Adam on an augmented Lagrangian, and keep the best policy that earned at `least`."""
     import optax
 
-    optimizer = optax.adam(optax.cosine_decay_schedule(_RATE, steps, 0.02), b1=0.7, b2=0.9)
+    optimizer = optax.adam(optax.cosine_decay_schedule(_RATE, num_iterations, 0.02), b1=0.7, b2=0.9)
     own, share = _excess(limits, target), limits.cover[:, None]
 
     def objective(logits: Array, price: Array) -> tuple[Array, tuple[Candidate, Array]]:
@@ -145,7 +145,7 @@ def _descend(
 
     logits, zero = jnp.log(own + 0.1), jnp.zeros((), target.dtype)
     start = logits, optimizer.init(logits), zero, _floored(limits, own), zero + jnp.inf
-    return jax.lax.scan(step, start, length=steps)[0][3]
+    return jax.lax.scan(step, start, length=num_iterations)[0][3]
 
 
 def _score(candidate: Candidate, least: Float[Array, ""] | None) -> Array:

@@ -10,7 +10,7 @@ from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities, uniform
 from jaxoff.derivatives.outcomes import outcome_variance
 from jaxoff.planning.lifetime import Lifetime
-from jaxoff.planning.search import STEPS, Limits, read_limits, search
+from jaxoff.planning.search import ITERATIONS, Limits, read_limits, search
 from jaxoff.solvers.chain import on_device
 from jaxoff.solvers.evaluation import occupancy, state_values, value
 
@@ -41,7 +41,7 @@ def best_behavior(
     exploration: ArrayLike = 0,
     max_loss: ArrayLike = None,
     estimate_reward: bool = True,
-    steps: int = STEPS,
+    num_iterations: int = ITERATIONS,
 ) -> Design:
     """Search with Adam for the behavior that minimises sum x^2 Var(r + discount x v(s')) / b.
 
@@ -58,7 +58,7 @@ def best_behavior(
         exploration: The least probability of every available action.
         max_loss: The most discounted return that an episode may earn less than the target's.
         estimate_reward: The mean rewards are estimated too.
-        steps: How many gradient steps to take.
+        num_iterations: How many gradient steps to take.
 
     >>> pays = [0, 2, 0, 6]  # Two coins, of which the second has three times the spread.
     >>> bandit = jo.MDP.from_edges([0] * 4, [0, 0, 1, 1], [0] * 4, [0.5] * 4, pays, 0)
@@ -70,7 +70,7 @@ def best_behavior(
     target, valid = read_probabilities(target, mdp.available, mdp.probability.dtype, "target")
     lifetime = Lifetime.limited(checks.whole_number("step_limit", step_limit, 1))
     limits, lawful = read_limits(mdp, exploration, max_loss)
-    settings = bool(estimate_reward), checks.whole_number("steps", steps, 1)
+    settings = bool(estimate_reward), checks.whole_number("num_iterations", num_iterations, 1)
     design, found, finite = _design(mdp, target, lifetime, limits, valid & lawful, *settings)
     if concrete(found, finite) and not finite:
         value(mdp, target)  # If the target has no value, this says why.
@@ -90,7 +90,7 @@ class _Variance:
         return jnp.log((self.weight / (visits + tiny)).sum() + tiny)
 
 
-@kernel("steps")
+@kernel("num_iterations")
 def _design(
     mdp: MDP,
     target: Array,
@@ -98,7 +98,7 @@ def _design(
     limits: Limits,
     valid: Array,
     estimate_reward: Array,
-    steps: int,
+    num_iterations: int,
 ) -> tuple[Design, Bool[Array, ""], Bool[Array, ""]]:
     mdp, target, limits = jax.lax.stop_gradient((on_device(mdp), target, limits))
     later = mdp.discount * jnp.nan_to_num(state_values(mdp, target))
@@ -107,7 +107,7 @@ def _design(
     weight = jnp.where(weight > 1e4 * eps**2 * total, weight, 0)  # Less is a trace of rounding.
     even = uniform(mdp.available).astype(weight.dtype)
     cost, rivals = _Variance(divide(weight, total)), jnp.stack([target, even])
-    best, measured, found = search(mdp, cost, lifetime, limits, rivals, steps)
+    best, measured, found = search(mdp, cost, lifetime, limits, rivals, num_iterations)
     variance = jnp.where(weight > 0, weight / best.visits, 0).sum()
     design = Design(best.behavior, variance, measured.earned[0] - best.earned)
     finite = jnp.isfinite(variance + total)

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.workflows.shared.text import finite_or_none, text_table
+from jaxoff.workflows.shared.result import json_data
+from jaxoff.workflows.shared.text import text_table
 
 Summary = Any  # A float, or an array over the study's episode counts and estimators.
 _QUANTILES = (0.05, 0.5, 0.95)
@@ -159,7 +160,7 @@ class Study:
         """Return the fields and summaries as JSON data, with None for NaN."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         named = {"num_datasets": self.num_datasets} | self._summaries() | fields
-        return {name: finite_or_none(x) for name, x in named.items() if x is not None}
+        return {name: json_data(x) for name, x in named.items() if x is not None}
 
     def _measures(self) -> list[str]:
         chosen = [] if self.achieved is None else ["regret"]

@@ -101,6 +101,22 @@ def certify(
     return Certificate((lower, upper), _notes(question, named, upper - lower), named)
 
 
+def check_ranges(
+    episodes: Episodes,
+    discount: float,
+    reward_range: ArrayLike,
+    return_range: ArrayLike,
+    place: Place,
+) -> None:
+    """Refuse data outside a stated range, as `certify` does, but without a policy."""
+    if reward_range is not None or return_range is not None:
+        horizon = 1 if return_range is None and discount == 1 else None
+        nothing = np.zeros(episodes.available.shape)
+        settings = discount, reward_range, return_range, 0.5, horizon
+        question = ask(episodes.available, np.dtype(float), nothing, *settings)
+        episodes_in_range(episodes, question, place)
+
+
 def _refused(reason: str) -> Certificate:
     return Certificate(None, (f"No certified interval: {reason}.",), {})
 

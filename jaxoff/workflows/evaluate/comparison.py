@@ -5,7 +5,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxoff.workflows.evaluate.report import Estimate, Report
-from jaxoff.workflows.shared.result import Result, Section, quoted, span
+from jaxoff.workflows.shared.result import Result, Section
+from jaxoff.workflows.shared.text import quoted, span
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

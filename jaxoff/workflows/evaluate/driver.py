@@ -1,24 +1,17 @@
 """Evaluates policies from a real log."""
 
-import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from jaxoff.data import checks
-from jaxoff.intervals.problem import read_range
-from jaxoff.logs import known
-from jaxoff.logs.log import Log
-from jaxoff.logs.policies import read_policies
-from jaxoff.logs.reading import read
+from jaxoff.logs.assembly import Ends
+from jaxoff.logs.known import read_inputs
+from jaxoff.logs.reading import Columns
 from jaxoff.workflows.evaluate import findings
 from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess, read_resamples
 from jaxoff.workflows.evaluate.certify import certify
 from jaxoff.workflows.evaluate.comparison import Comparison
 from jaxoff.workflows.evaluate.report import Estimate, Report
-
-Range = tuple[float, float] | None
+from jaxoff.workflows.shared.settings import Range, read_settings
 
 
 def evaluate(
@@ -36,8 +29,8 @@ def evaluate(
     independent: bool = True,
     bootstrap: int = 0,
     seed: int = 0,
-    columns: Mapping[str, str | Sequence[str] | None] | None = None,
-    ends: str | None = None,
+    columns: Columns | None = None,
+    ends: Ends = None,
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Report:
@@ -150,48 +143,17 @@ def _evaluated(
 ) -> tuple[dict[str, Report], Assessment]:
     shared = read_settings(discount, confidence, horizon, reward_range, return_range, seed)
     bootstrap = read_resamples(bootstrap)
-    starts = {} if initial is None else known.read_starts(initial)
-    log = read(source, **reading)
-    text = {name: reading.get(name) for name in ("decimal", "encoding")}
-    log, policies = read_policies(
-        log.extended(starts) if starts else log, supplied.values(), **text
+    log, policies, _, reward, shared["initial"] = read_inputs(
+        source, list(supplied.values()), reward, initial, **reading
     )
     tables = {name: x.probabilities for name, x in zip(supplied, policies, strict=True)}
-    if reward is not None:
-        log, reward = known.with_rewards(log, reward, list(tables.values()))
-    shared["initial"] = known.place_starts(log, starts) if starts else None
     assessment = assess(
         log, tables, reward=reward, follow_logged=follow_logged, bootstrap=bootstrap, **shared
     )
-    shared |= {"independent": independent, "place": functools.partial(name_step, log)}
+    shared |= {"independent": independent, "place": log.name_step}
     shared["rewards_given"] = reward is not None
     certificates = {
         name: certify(log.episodes, log.counts, x.probabilities, num_pairs=x.num_pairs, **shared)
         for name, x in zip(supplied, policies, strict=True)
     }
     return findings.reports(log, assessment, certificates), assessment
-
-
-def name_step(log: Log, step: int) -> str:
-    state, action = log.states[log.episodes.state[step]], log.actions[log.episodes.action[step]]
-    return f"a step in state {state!r} with action {action!r}"
-
-
-def read_settings(
-    discount: float,
-    confidence: float,
-    horizon: int | None,
-    reward_range: Range,
-    return_range: Range,
-    seed: int,
-) -> dict[str, Any]:
-    """Check the options before a long log is read."""
-    ranges = {"reward_range": reward_range, "return_range": return_range}
-    for name, ends in ranges.items():
-        read_range(name, ends, np.dtype(np.float64))
-    return ranges | {
-        "discount": float(checks.discount_factor(discount, np.True_)),
-        "confidence": checks.confidence_level(confidence),
-        "horizon": checks.limit("horizon", horizon),
-        "seed": checks.whole_number("seed", seed, 0),
-    }

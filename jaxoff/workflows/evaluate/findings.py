@@ -1,31 +1,23 @@
-"""Turns a fitted policy into a report: labels, checks, and warnings in plain words."""
+"""Turns a fitted policy into a report: its figures in the log's labels, with checks and notes."""
 
-import math
-from collections.abc import Iterator, Mapping
-
-import numpy as np
+from collections.abc import Mapping
 
 from jaxoff.intervals.assembly import Interval
 from jaxoff.intervals.fits import Fit
-from jaxoff.intervals.influence import markov_variance, pair_variances, sample_sizes
+from jaxoff.intervals.influence import markov_variance, pair_variances
 from jaxoff.intervals.problem import Problem
-from jaxoff.logs.labels import Label
+from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
-from jaxoff.workflows.evaluate import diagnostics
+from jaxoff.workflows.evaluate import diagnostics, notes
 from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment
 from jaxoff.workflows.evaluate.certify import Certificate
 from jaxoff.workflows.evaluate.report import (
-    Calibration,
     Estimate,
     Report,
     UnseenPair,
     VarianceSource,
 )
 from jaxoff.workflows.evaluate.second_opinion import weighted_estimates
-from jaxoff.workflows.shared.result import number
-
-_LISTED, _MANY_CHOICES = 10, 5
-_UNJUDGED, _SIGNIFICANT, _FEW_STEPS, _FEW_CLUSTERS = 0.25, 1e-3, 10, 10
 
 
 def as_estimate(found: Interval) -> Estimate:
@@ -46,27 +38,30 @@ def reports(
         fit, found = assessment.fits[name], assessment.interval(name)
         dependence = diagnostics.dependence(episodes, problem, fit.solved)
         weighted, cautions = weighted_estimates(episodes, problem, fit.policy)
-        notes = (
-            *_on_unseen(problem, fit, float(found.unseen_probability)),
-            *_on_interval(assessment, fit),
-            *_on_choice(problem, fit),
-            *_on_model(calibration, dependence),
+        remarks = (
+            *notes.on_unseen(problem, fit, float(found.unseen_probability)),
+            *notes.on_interval(assessment, fit),
+            *notes.on_choice(problem, fit),
+            *notes.on_model(calibration, dependence),
             *cautions,
-            *_on_log(log, assessment),
+            *notes.on_log(log, assessment),
             *certificate.notes,
         )
         return Report(
             **vars(as_estimate(found)),
             certified=certificate.interval,
             unseen_probability=float(found.unseen_probability),
-            unseen=tuple(UnseenPair(*labels, x) for labels, _, x in largest_pairs(log, fit.unseen)),
+            unseen=tuple(
+                UnseenPair(*labels, x)
+                for labels, _, x in largest_pairs(log.states, log.actions, fit.unseen)
+            ),
             behavior=behavior,
             gain=None if behavior is None else as_estimate(assessment.interval(name, LOGGED)),
             importance=weighted,
             calibration=calibration,
             dependence=dependence,
             variance_sources=_variance_sources(log, problem, fit),
-            notes=notes,
+            notes=remarks,
             confidence=assessment.confidence,
             discount=float(problem.model.discount),
             horizon=problem.horizon,
@@ -80,101 +75,12 @@ def reports(
     return {name: report(name, certificate) for name, certificate in certificates.items()}
 
 
-def largest_pairs(
-    log: Log, x: np.ndarray
-) -> Iterator[tuple[tuple[Label, Label], tuple[int, int], float]]:
-    """Yield the labels, indices and entries of the pairs with the largest positive entries."""
-    positive = np.flatnonzero(x > 0)
-    for pair in positive[np.argsort(-x.ravel()[positive], kind="stable")[:_LISTED]]:
-        state, action = divmod(int(pair), x.shape[1])
-        yield (log.states[state], log.actions[action]), (state, action), float(x[state, action])
-
-
 def _variance_sources(log: Log, problem: Problem, fit: Fit) -> tuple[VarianceSource, ...]:
     total, visits = float(markov_variance(problem, fit.point.terms)), problem.counts.visits
     return tuple(
         VarianceSource(*labels, int(visits[pair]), variance / total)
-        for labels, pair, variance in largest_pairs(log, pair_variances(problem, fit.point.terms))
+        for labels, pair, variance in largest_pairs(
+            log.states, log.actions, pair_variances(problem, fit.point.terms)
+        )
         if variance > 1e-9 * total
     )
-
-
-def _on_unseen(problem: Problem, fit: Fit, chance: float) -> Iterator[str]:
-    if chance > 0 and not fit.ranges.blind:
-        low, high = (number(x, np.ptp(fit.ranges.worth) / 10) for x in fit.ranges.worth)
-        stated = np.isfinite(problem.return_range).all()
-        source = "the stated range" if stated else "about the range of returns in the log"
-        verdict = "The log cannot judge this policy. " if chance >= _UNJUDGED else ""
-        yield (
-            f"{verdict}With probability {chance:.3g} it meets a pair whose outcome the log never "
-            "shows. The value guesses from the state's other actions; the interval lets such a "
-            f"pair be worth anything from {low} to {high}, {source}."
-        )
-    if loops := int((fit.released & (fit.reached > 0) & (problem.counts.visits > 0)).sum()):
-        yield (
-            f"{loops:,} of the policy's pairs were seen too seldom to show a way out of a loop, "
-            "and count as unseen."
-        )
-
-
-def _on_interval(assessment: Assessment, fit: Fit) -> Iterator[str]:
-    problem, clusters = assessment.problem, int(assessment.scores.num_clusters)
-    if fit.ranges.blind and not np.isfinite(problem.return_range).all():
-        yield (
-            "Every reward in the log is 0, so nothing tells how large a rare one could be, and the "
-            "interval is unbounded. State reward_range (--reward-range)."
-        )
-    variances = pair_variances(problem, fit.point.terms)
-    thin = (variances * (sample_sizes(problem) < _FEW_STEPS)).sum()
-    if thin > 0.5 * markov_variance(problem, fit.point.terms):
-        yield f"Most of the variance comes from pairs with fewer than {_FEW_STEPS} steps."
-    if clusters < _FEW_CLUSTERS:
-        kind = "cluster" if assessment.dependent else "episode"
-        yield (
-            f"The log has only {clusters} {kind}{'s' * (clusters > 1)}, so the interval can show "
-            f"little of how {kind}s, and their starts, differ."
-        )
-
-
-def _on_choice(problem: Problem, fit: Fit) -> Iterator[str]:
-    """A policy that wins every contest in the log was probably picked from it."""
-    seen, q = problem.counts.visits > 0, problem.model.pair_reward + fit.solved.expected
-    best, worst = np.where(seen, q, -np.inf).max(axis=1), np.where(seen, q, np.inf).min(axis=1)
-    slack = 1e-9 * abs(q).max()
-    contested = fit.reached.any(axis=1) & (best > worst + slack)
-    wins = (fit.policy * q).sum(axis=1) >= best - slack
-    if contested.sum() >= _MANY_CHOICES and wins[contested].all():
-        yield (
-            "The policy takes the action that looks best in this log wherever it goes. If it was "
-            "chosen on this log, the value is too high and no interval here holds: evaluate it on "
-            "episodes that were held out."
-        )
-
-
-def _on_model(check: Calibration | None, dependence: Mapping[str, float | None]) -> Iterator[str]:
-    advice = {
-        "step": "If a time limit ended episodes, mark them as truncated; if time matters, add it",
-        "previous_state": "Add what is remembered, or what sets episodes apart,",
-    }
-    for name, p in dependence.items():
-        if p is not None and p < _SIGNIFICANT:
-            yield (
-                f"Outcomes depend on the {name.replace('_', ' ')} (p = {p:.1g}), which the model "
-                f"ignores, so the value may be biased. {advice[name]} to the state."
-            )
-    if check is not None and check.completed is not None and check.stderr is not None:
-        gap = abs(check.fitted - check.completed)
-        if gap > 3 * check.stderr and not math.isclose(check.fitted, check.completed, abs_tol=1e-9):
-            yield (
-                f"The model values the logged behavior at {check.fitted:.4g}, but it earned "
-                f"{check.completed:.4g}. The state may leave out something that matters."
-            )
-
-
-def _on_log(log: Log, assessment: Assessment) -> Iterator[str]:
-    if not assessment.behavior_ends:
-        yield "The logged behavior never ends in the fitted model, so there is no gain to report."
-    for reason, rows in log.unused.items():
-        yield f"Not used: {rows:,} {reason}."
-    if joined := int((log.episodes.initial_state < 0).sum()):
-        yield f"{joined:,} episodes were joined after their start, so only their steps are used."

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
-from jaxoff.workflows.shared.result import Result, Section, number, quoted, span
+from jaxoff.logs.labels import Label
+from jaxoff.workflows.shared.result import Result, Section
+from jaxoff.workflows.shared.text import number, quoted, span
 
-Label = Any
 _LISTED = 5
 
 

@@ -1,34 +1,23 @@
 """Finds a better policy from a real log, and tests it on episodes that it was not fitted to."""
 
-import dataclasses
-import functools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
 
-from jaxoff.certificates.contradictions import episodes_in_range
-from jaxoff.certificates.question import ask
 from jaxoff.data.arrays import divide
-from jaxoff.data.tally import recount
-from jaxoff.decisions import holdout, propose
 from jaxoff.logs import known
 from jaxoff.logs.allowed import read_allowed
 from jaxoff.logs.assembly import Ends
+from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.log import Log
-from jaxoff.logs.reading import read
+from jaxoff.logs.reading import Columns, read
 from jaxoff.workflows.evaluate import findings
-from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess
-from jaxoff.workflows.evaluate.certify import Certificate, certify, one_path
-from jaxoff.workflows.evaluate.driver import Range, name_step, read_settings
+from jaxoff.workflows.evaluate.certify import Certificate, certify, check_ranges, one_path
+from jaxoff.workflows.improve.advice import NAME, Advice, advise
 from jaxoff.workflows.improve.result import Change, Improvement
 from jaxoff.workflows.improve.splitting import split
-from jaxoff.workflows.shared.blocks import select
-from jaxoff.workflows.shared.padding import grown, padded_counts
+from jaxoff.workflows.shared.settings import Range, read_settings
 
-NAME = "policy"
 _DEPENDENT = (
     "No certified interval: the held-out episodes may depend on those that the policy was fitted "
     "to, as with a logger that adapts or pieces of one long path."
@@ -46,7 +35,7 @@ def improve(
     initial: Any = None,
     independent: bool = True,
     seed: int = 0,
-    columns: Mapping[str, str | Sequence[str] | None] | None = None,
+    columns: Columns | None = None,
     ends: Ends = None,
     decimal: str | None = None,
     encoding: str | None = None,
@@ -81,14 +70,14 @@ def improve(
     ({'new': {'call': 1.0}}, True)
     """
     settings = read_settings(discount, confidence, None, reward_range, return_range, seed)
-    starts = {} if initial is None else known.read_starts(initial)
+    starts = known.read_starts(initial)
     log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
-    _check_ranges(log, settings)
+    check_ranges(log.episodes, settings["discount"], reward_range, return_range, log.name_step)
     halves = split(log.episodes, settings["seed"])
     log, mask = read_allowed(
         log.extended(starts), {} if allowed is None else allowed, decimal=decimal, encoding=encoding
     )
-    settings["initial"] = known.place_starts(log, starts) if starts else None
+    settings["initial"] = known.place_starts(log, starts)
     found = advise(log, *halves, mask, **settings)
     certificate = Certificate(None, (_DEPENDENT,), {})
     if independent and not one_path(log.episodes, independent):
@@ -96,7 +85,7 @@ def improve(
         certificate = certify(*data, found.policy, num_pairs=max(pairs, 1), **settings)
     return Improvement(
         recommended=found.recommended,
-        policy=_labelled(log, found.policy),
+        policy=labelled_policy(log.states, log.actions, found.policy),
         report=findings.reports(found.held, found.assessment, {NAME: certificate})[NAME],
         changes=_changes(log, found),
         caution=found.caution,
@@ -105,88 +94,11 @@ def improve(
     )
 
 
-class Advice(NamedTuple):
-    """A proposal in a log's indices, the steps that it was fitted to, and its held-out test."""
-
-    policy: Float[np.ndarray, "S A"]
-    caution: float
-    visits: Int[np.ndarray, "S A"]
-    held: Log
-    assessment: Assessment
-
-    @property
-    def recommended(self) -> bool:
-        """Whether a gain is shown."""
-        if not self.assessment.behavior_ends:
-            return False
-        value = self.assessment.fits[NAME].point.value
-        return bool(holdout.shows_gain(self.assessment.interval(NAME, LOGGED), value))
-
-
-def advise(
-    log: Log,
-    role: Int[np.ndarray, " N"],
-    place: Int[np.ndarray, " N"],
-    allowed: Bool[np.ndarray, "S A"],
-    *,
-    discount: float,
-    initial: Float[np.ndarray, " S"] | None = None,
-    **settings: Any,
-) -> Advice:
-    """Fit and test a proposal, given what `split` returns. `settings` are those of `assess`."""
-    order = np.argsort(place, kind="stable")
-    scored, fitted = np.split(order, [np.count_nonzero(role == holdout.HELD_OUT)])
-    fitting, held, fold = _subset(log, fitted, place), _subset(log, scored, place), role[fitted]
-    counts, cell = padded_counts(fitting.counts)
-    data, size = (fitting.episodes, counts.layout, cell[fitting.cell]), counts.num_states
-    first, second = (recount(*data, fold == i) for i in range(2))
-    start = None if initial is None else grown(initial, size)
-    with jax.enable_x64():
-        proposal = propose(first, second, discount, None, start, allowed=grown(allowed, size))
-    policy = np.asarray(proposal.policy)[: len(log.states)]
-
-    settings |= {"follow_logged": True, "initial": initial}
-    try:
-        assessment = assess(held, {NAME: policy}, discount, **settings)
-    except ValueError:
-        # At discount 1 the held-out model may trap the proposal. Any other error comes again.
-        policy = 0 * policy
-        assessment = assess(held, {NAME: policy}, discount, **settings)
-    return Advice(policy, float(proposal.caution), fitting.counts.visits, held, assessment)
-
-
-def _subset(log: Log, order: Int[np.ndarray, " M"], place: Int[np.ndarray, " N"]) -> Log:
-    """Return a log of these episodes, with its clusters numbered by their places."""
-    episodes, _ = select(log.episodes, order)
-    if episodes.cluster is not None:
-        episodes = dataclasses.replace(episodes, cluster=place[order] - place[order[0]])
-    return dataclasses.replace(log, episodes=episodes)
-
-
-def _check_ranges(log: Log, settings: Mapping[str, Any]) -> None:
-    """Refuse data outside a stated range in either half, before any work."""
-    ranges = settings["reward_range"], settings["return_range"]
-    if ranges[0] is not None or ranges[1] is not None:
-        available, discount = log.episodes.available, settings["discount"]
-        # Rewards are checked even if they bound no return.
-        horizon = 1 if ranges[1] is None and discount == 1 else None
-        rest = *ranges, settings["confidence"], horizon
-        question = ask(available, np.dtype(float), np.zeros(available.shape), discount, *rest)
-        episodes_in_range(log.episodes, question, functools.partial(name_step, log))
-
-
-def _labelled(log: Log, policy: Float[np.ndarray, "S A"]) -> dict[Any, dict[Any, float]]:
-    rows: dict[Any, dict[Any, float]] = {}
-    for state, action in np.argwhere(policy > 0).tolist():
-        rows.setdefault(log.states[state], {})[log.actions[action]] = float(policy[state, action])
-    return rows
-
-
 def _changes(log: Log, found: Advice) -> tuple[Change, ...]:
     steps = found.visits.sum(axis=1, keepdims=True)
     logged = divide(found.visits, steps)
     more = np.where(found.policy > logged + 1e-9, steps * (found.policy - logged), 0)
     return tuple(
         Change(*labels, float(logged[pair]), float(found.policy[pair]))
-        for labels, pair, _ in findings.largest_pairs(log, more)
+        for labels, pair, _ in largest_pairs(log.states, log.actions, more)
     )

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from jaxoff.logs.labelled import policy_rows
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.logs.policies import read_policies
 from jaxoff.workflows.evaluate.report import Report
-from jaxoff.workflows.shared.result import Result, Section, label_cells, number, quoted, span
+from jaxoff.workflows.shared.result import Result, Section
+from jaxoff.workflows.shared.text import number, quoted, span
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,15 +57,7 @@ class Improvement(Result):
         log = self.held_out
         # A table needs a row, and one of probability 0 says nothing.
         policy = self.policy or {log.states[0]: {log.actions[0]: 0.0}}
-        return [
-            {
-                **label_cells(self.held_out.columns, "state", state),
-                **label_cells(self.held_out.columns, "action", action),
-                "probability": p,
-            }
-            for state, row in policy.items()
-            for action, p in row.items()
-        ]
+        return policy_rows(policy, log.columns)
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as a table that `jo.evaluate` reads, with `follow_logged=True`.

@@ -1,7 +1,6 @@
 """Plans what data to collect next."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -11,15 +10,18 @@ from jaxoff.data import checks
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import uniform
 from jaxoff.intervals.problem import fetched
-from jaxoff.planning.forecast import MAX_EPISODES, Forecast
+from jaxoff.logs.assembly import Ends
+from jaxoff.logs.labelled import labelled_policy, largest_pairs
+from jaxoff.logs.reading import Columns
+from jaxoff.planning.forecast import MAX_EPISODES
 from jaxoff.planning.search import Candidate, Limits, read_limits, search
 from jaxoff.planning.variance import INFEASIBLE
-from jaxoff.workflows.evaluate.driver import Range, read_settings
+from jaxoff.workflows.plan.notes import notes
 from jaxoff.workflows.plan.result import LackingPair, Option, Plan
-from jaxoff.workflows.plan.sources import Question, Source, from_log, from_model
+from jaxoff.workflows.plan.sources import FEW_STEPS, Goal, Source, from_log, from_model
+from jaxoff.workflows.shared.settings import Range, read_settings
 
-_LISTED, _FEW_STEPS, _TRUST_STEPS = 10, 10, 30
-_GUESSED, _SHAKY = 0.25, 0.1
+_TRUST_STEPS = 30
 
 
 def plan(
@@ -39,8 +41,8 @@ def plan(
     reward: Any = None,
     initial: Any = None,
     follow_logged: bool = False,
-    columns: Mapping[str, str | Sequence[str] | None] | None = None,
-    ends: str | None = None,
+    columns: Columns | None = None,
+    ends: Ends = None,
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Plan:
@@ -79,16 +81,16 @@ def plan(
     width = float(checks.scalar("width", width, 0, math.inf, "()"))
     limit = checks.limit("step_limit", step_limit)
     settings |= {"reward": reward, "initial": initial}
-    question = Question(width, confidence, limit, bool(follow_logged), settings)
+    goal = Goal(width, confidence, limit, bool(follow_logged), settings)
     reading = {"columns": columns, "ends": ends, "decimal": decimal, "encoding": encoding}
     with jax.enable_x64():
         if not isinstance(log, MDP):
-            source = from_log(log, policy, behavior, question, **reading)
+            source = from_log(log, policy, behavior, goal, **reading)
         elif given := [name for name, x in reading.items() if x is not None]:
             raise ValueError(f"{given[0]} is for reading a log, but this is a model")
         else:
-            source = from_model(log, policy, behavior, question)
-        return _planned(source, question, _limits(source, exploration, max_loss))
+            source = from_model(log, policy, behavior, goal)
+        return _planned(source, goal, _limits(source, exploration, max_loss))
 
 
 def _limits(source: Source, exploration: float, max_loss: float | None) -> Limits:
@@ -98,14 +100,14 @@ def _limits(source: Source, exploration: float, max_loss: float | None) -> Limit
             f"the policy follows the log in state {source.states[short.any(axis=1).argmax()]!r}, "
             "so exploration there would change it; give the policy that state's actions"
         )
-    free = ((source.samples >= _FEW_STEPS) | (source.target > 0)) & ~pinned
+    free = ((source.samples >= FEW_STEPS) | (source.target > 0)) & ~pinned
     # A search would exploit the model's errors, so it keeps near the target where data is thin.
     doubt = (source.target * _TRUST_STEPS / (_TRUST_STEPS + source.samples)).sum(axis=1)
     floor, cover = np.where(pinned, source.target, limits.floor), np.maximum(limits.cover, doubt)
     return Limits(floor, free, cover, limits.max_loss)
 
 
-def _planned(source: Source, question: Question, limits: Limits) -> Plan:
+def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
     equal = uniform(source.mdp.available)
     others = [equal, equal if source.logged is None else source.logged]
     rivals = np.where(source.pinned[:, None], source.target, [source.target, *others])
@@ -119,18 +121,27 @@ def _planned(source: Source, question: Question, limits: Limits) -> Plan:
     options = {name: _option(source, x, target) for name, x in candidates.items()}
     if (episodes := options["planned"].episodes) is None:
         raise ValueError(
-            f"no number of episodes up to {MAX_EPISODES:.0e} gives width {question.width:g}. Ask "
+            f"no number of episodes up to {MAX_EPISODES:.0e} gives width {goal.width:g}. Ask "
             f"for a wider interval or, if the policy needs more than {source.step_limit:,} steps "
             "to reach its pairs, raise step_limit (--step-limit)"
         )
-    table = best.behavior[: len(source.states)]
-    notes = tuple(_notes(source, question, limits, best, options))
     return Plan(
-        episodes, _labelled(source, table), options, _lacking(source, episodes * best.visits),
-        question.width, source.present_width, notes,
-        question.confidence, question.settings["discount"], source.step_limit, source.num_episodes,
-        table, source.columns,
-    )  # fmt: skip
+        episodes=episodes,
+        behavior=labelled_policy(
+            source.states, source.actions, best.behavior * source.listed[:, None]
+        ),
+        options=options,
+        lacking=_lacking(source, episodes * best.visits),
+        width=goal.width,
+        present_width=source.present_width,
+        notes=tuple(notes(source, goal, limits, best, options)),
+        confidence=goal.confidence,
+        discount=goal.settings["discount"],
+        step_limit=source.step_limit,
+        num_episodes=source.num_episodes,
+        probabilities=best.behavior[: len(source.states)],
+        columns=source.columns,
+    )
 
 
 def _option(source: Source, candidate: Candidate, target: Candidate) -> Option:
@@ -143,62 +154,10 @@ def _option(source: Source, candidate: Candidate, target: Candidate) -> Option:
     return Option(episodes, round(episodes * float(candidate.visits.sum())), loss)
 
 
-def _labelled(source: Source, table: np.ndarray) -> dict[Any, dict[Any, float]]:
-    return {
-        source.states[s]: {source.actions[a]: p for a, p in enumerate(table[s].tolist()) if p > 0}
-        for s in np.flatnonzero(source.listed).tolist()
-    }
-
-
 def _lacking(source: Source, new: np.ndarray) -> tuple[LackingPair, ...]:
     shares, held = source.forecast.shares(), source.forecast.held
-    worst = np.argsort(-shares, axis=None, kind="stable")[:_LISTED]
     return tuple(
-        LackingPair(
-            source.states[s], source.actions[a], int(held[s, a]), round(held[s, a] + new[s, a]),
-            float(shares[s, a]),
-        )
-        for s, a in (divmod(int(pair), shares.shape[1]) for pair in worst)
-        if shares[s, a] > 1e-9
-    )  # fmt: skip
-
-
-def _notes(
-    source: Source, question: Question, limits: Limits, best: Candidate, options: dict[str, Option]
-) -> Iterator[str]:
-    parts, episodes = source.forecast, options["planned"].episodes
-    if not episodes:
-        yield "The pilot's interval is narrow enough already."
-        return
-    if source.num_episodes:
-        yield from _on_pilot(parts, best.visits, episodes)
-    if question.step_limit is None:
-        how = "like the pilot's, and at the latest " if source.num_episodes else ""
-        yield (
-            f"New episodes are taken to be cut off {how}after step {source.step_limit:,}. If they "
-            "are not, state step_limit (--step-limit)."
-        )
-    if parts.cluster_size > 1:
-        yield (
-            f"New episodes are taken to come in new clusters of about {parts.cluster_size:.3g}, "
-            "which widen the interval by the same factor as the pilot's."
-        )
-    if never := [name for name, x in options.items() if x.episodes is None]:
-        yield f"Never enough, for want of pairs that the policy needs: {', '.join(never)}."
-    if (source.target < limits.floor).any():
-        yield "The target explores less than was asked for, so it may need fewer episodes."
-    if source.num_episodes and limits.max_loss is not None:
-        yield "The return given up is within max_loss in the model fitted to the pilot."
-
-
-def _on_pilot(parts: Forecast, visits: np.ndarray, episodes: int) -> Iterator[str]:
-    if (thin := parts.thin_share(visits, episodes, _FEW_STEPS)) > _GUESSED:
-        cause = f"{thin:.0%} of the variance is judged from pairs with under {_FEW_STEPS} steps"
-    elif (added := parts.fragility(visits, episodes)) > _SHAKY:
-        cause = f"one more step of one pair could add {added:.0%} to the variance"
-    else:
-        return
-    yield (
-        f"The pilot is too thin for a firm forecast: {cause}. Collect a third of the episodes, "
-        "then plan again."
+        LackingPair(*labels, int(held[pair]), round(held[pair] + new[pair]), share)
+        for labels, pair, share in largest_pairs(source.states, source.actions, shares)
+        if share > 1e-9
     )

@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.workflows.evaluate.report import Label
-from jaxoff.workflows.shared.result import Result, Section, label_cells, quoted
+from jaxoff.logs.labelled import policy_rows
+from jaxoff.logs.labels import Label
+from jaxoff.workflows.shared.result import Result, Section
+from jaxoff.workflows.shared.text import quoted
 
 _LISTED = 5
 
@@ -83,15 +85,7 @@ class Plan(Result):
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the planned behavior as a policy table."""
-        return [
-            {
-                **label_cells(self.columns, "state", state),
-                **label_cells(self.columns, "action", action),
-                "probability": p,
-            }
-            for state, row in self.behavior.items()
-            for action, p in row.items()
-        ]
+        return policy_rows(self.behavior, self.columns)
 
     def sections(self) -> list[Section]:
         """Return the headings, each with its table or its sentences."""

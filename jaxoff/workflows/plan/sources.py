@@ -16,23 +16,22 @@ from jaxoff.intervals.assembly import sandwich
 from jaxoff.intervals.fits import Fit, fit
 from jaxoff.intervals.influence import markov_variance
 from jaxoff.intervals.problem import pose
-from jaxoff.logs import known
+from jaxoff.logs.known import read_inputs
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.logs.policies import read_policies
-from jaxoff.logs.reading import read
 from jaxoff.planning.forecast import Forecast, forecast
 from jaxoff.planning.lifetime import Lifetime, natural_limit
 from jaxoff.solvers.evaluation import value
 from jaxoff.workflows.evaluate.assessment import Assessment, assess
 from jaxoff.workflows.shared.padding import grown
 
+FEW_STEPS = 10  # With fewer, a pilot says too little of a pair.
 _AMPLE = 1e12
 _PRIOR_STEPS = np.append(0, np.geomspace(0.01, 1000, 11))
 
 
 @dataclasses.dataclass(frozen=True)
-class Question:
+class Goal:
     """The checked options. `settings` are those that `assess` and `pose` share."""
 
     width: float
@@ -79,21 +78,21 @@ class Source:
     columns: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
 
 
-def from_model(mdp: MDP, policy: Any, behavior: Any, question: Question) -> Source:
+def from_model(mdp: MDP, policy: Any, behavior: Any, goal: Goal) -> Source:
     """Fit the policy to the counts that ample data would give, as `evaluate` would."""
     if any(isinstance(x, Mapping | str) for x in (policy, behavior)):
         raise TypeError("a model has no labels; give [S, A] probabilities or [S] actions")
-    discount = np.float64(question.settings["discount"])
+    discount = np.float64(goal.settings["discount"])
     mdp = dataclasses.replace(mdp.astype(np.float64).unshared(), discount=discount)
     target, logged = read_probabilities(policy, mdp.available, discount.dtype)[0], None
     if behavior is not None:
         logged = read_probabilities(behavior, mdp.available, discount.dtype, "behavior")[0]
-    worth = float(value(mdp, target, horizon=question.settings["horizon"]))
-    problem, nowhere = pose(_ample_counts(mdp), **question.settings), np.zeros(len(target), bool)
+    worth = float(value(mdp, target, horizon=goal.settings["horizon"]))
+    problem, nowhere = pose(_ample_counts(mdp), **goal.settings), np.zeros(len(target), bool)
     fitted = _sighted(fit(problem, target, nowhere, np.array([worth, worth])))
-    limit = question.step_limit or problem.horizon or int(natural_limit(mdp, target))
+    limit = goal.step_limit or problem.horizon or int(natural_limit(mdp, target))
     return Source(
-        mdp, forecast(problem, fitted, question.width, question.confidence),
+        mdp, forecast(problem, fitted, goal.width, goal.confidence),
         Lifetime.limited(limit), limit, target, logged, problem.counts.visits, nowhere,
         ~mdp.terminal, range(mdp.num_states), range(mdp.num_actions),
     )  # fmt: skip
@@ -106,42 +105,32 @@ def _ample_counts(mdp: MDP) -> Counts:
     return Counts(mdp.layout, cells, none, none, _AMPLE * mdp.initial, np.True_)
 
 
-def from_log(source: Any, policy: Any, behavior: Any, question: Question, **reading: Any) -> Source:
+def from_log(source: Any, policy: Any, behavior: Any, goal: Goal, **reading: Any) -> Source:
     """Read a pilot, and assess the policy on it as `evaluate` does."""
-    log, tables, settings = _read(source, policy, behavior, dict(question.settings), reading)
-    settings |= {"confidence": question.confidence, "follow_logged": question.follow_logged}
-    assessment = assess(log, {"policy": tables[0]}, **settings)
+    settings = dict(goal.settings)
+    log, [given], stated, settings["reward"], settings["initial"] = read_inputs(
+        source, [policy], settings["reward"], settings["initial"], behavior, **reading
+    )
+    settings |= {"confidence": goal.confidence, "follow_logged": goal.follow_logged}
+    assessment = assess(log, {"policy": given.probabilities}, **settings)
     problem, fitted = assessment.problem, _sighted(assessment.fits["policy"])
     counts, interval = problem.counts, assessment.interval("policy")
-    target, *stated = (grown(x, counts.num_states) for x in tables)
+    target = grown(given.probabilities, counts.num_states)
     named, shown = np.asarray(target.any(axis=1)), counts.visits.any(axis=1)
     logged = _logging_policy(counts)
-    if stated:
-        logged = np.where(stated[0].any(axis=1, keepdims=True), stated[0], logged)
+    if stated is not None:
+        table = grown(stated.probabilities, counts.num_states)
+        logged = np.where(table.any(axis=1, keepdims=True), table, logged)
     mdp = problem.model
     if counts.starts.any():  # A stated start changes the value, not where episodes are collected.
         mdp = dataclasses.replace(mdp, initial=counts.starts / counts.starts.sum())
     width = float(interval.upper - interval.lower)
     return Source(
-        mdp, _forecast(log, assessment, question.width).matched(width),
-        *_lifetime(log, float(mdp.discount), question.step_limit), fitted.policy * mdp.available,
-        logged, counts.visits, ~named & question.follow_logged, named | shown,
+        mdp, _forecast(log, assessment, goal.width).matched(width),
+        *_lifetime(log, float(mdp.discount), goal.step_limit), fitted.policy * mdp.available,
+        logged, counts.visits, ~named & goal.follow_logged, named | shown,
         log.states, log.actions, log.episodes.num_episodes, width, log.columns,
     )  # fmt: skip
-
-
-def _read(
-    source: Any, policy: Any, behavior: Any, settings: dict[str, Any], reading: dict[str, Any]
-) -> tuple[Log, list[np.ndarray], dict[str, Any]]:
-    starts = {} if settings["initial"] is None else known.read_starts(settings["initial"])
-    log, supplied = read(source, **reading), [policy] + [behavior] * (behavior is not None)
-    log, policies = read_policies(
-        log.extended(starts), supplied, decimal=reading["decimal"], encoding=reading["encoding"]
-    )
-    tables = [x.probabilities for x in policies]
-    if settings["reward"] is not None:
-        log, settings["reward"] = known.with_rewards(log, settings["reward"], tables[:1])
-    return log, tables, settings | {"initial": known.place_starts(log, starts) if starts else None}
 
 
 def _sighted(fitted: Fit) -> Fit:

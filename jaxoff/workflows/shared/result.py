@@ -13,9 +13,11 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxoff.workflows.shared.text import text_table
 
-_WIDTH, _LONGEST_LABEL = 100, 40
+_WIDTH = 100
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
 
@@ -40,7 +42,7 @@ class Result(abc.ABC):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the fields as JSON data, with None for an infinite end of an interval."""
-        return _data(self)
+        return json_data(self)
 
     def to_json(self) -> str:
         """Return `to_dict` as text."""
@@ -91,13 +93,16 @@ def _html(section: Section) -> str:
     return page + (f"<ul>{tagged('li', section.lines)}</ul>" if section.lines else "")
 
 
-def _data(x: Any) -> Any:
+def json_data(x: Any) -> Any:
+    """Return a result's fields as Python data, with None where JSON has no number."""
+    if isinstance(x, np.ndarray | np.number | np.bool_):
+        return (np.where(np.isfinite(x), x, np.array(None)) if x.dtype.kind == "f" else x).tolist()
     if dataclasses.is_dataclass(x):
-        return {f.name: _data(getattr(x, f.name)) for f in dataclasses.fields(x) if f.repr}
+        return {f.name: json_data(getattr(x, f.name)) for f in dataclasses.fields(x) if f.repr}
     if isinstance(x, Mapping):
-        return {str(key): _data(value) for key, value in x.items()}
+        return {str(key): json_data(value) for key, value in x.items()}
     if isinstance(x, tuple | list):
-        return list(map(_data, x))
+        return list(map(json_data, x))
     if isinstance(x, float):
         return x if math.isfinite(x) else None
     return x if x is None or isinstance(x, int | str) else str(x)
@@ -106,32 +111,3 @@ def _data(x: Any) -> Any:
 def _inert(x: Any) -> Any:
     risky = isinstance(x, str) and (x.lstrip().startswith(_FORMULA_STARTS) or x[:1] in ("\t", "\r"))
     return "'" + x if risky else x
-
-
-def label_cells(columns: Mapping[str, Sequence[str]], role: str, label: Any) -> dict[str, Any]:
-    """Spread a label over the log's own columns, if it has several for this role."""
-    # A heading must not start a formula either; columns are matched without punctuation.
-    names = [x.lstrip("=+-@ \t\r") for x in columns.get(role, ())]
-    return dict(zip(names, label, strict=True)) if len(names) > 1 else {role: label}
-
-
-def quoted(label: Any) -> str:
-    """Show a label briefly, with control characters spelled out."""
-    text = str(label)
-    text = text if text.isprintable() and text == text.strip() != "" else repr(text)
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
-
-
-def number(x: float, error: float | None) -> str:
-    """Show a number down to the second digit of its standard error."""
-    if not (error and math.isfinite(x)) or x == 0:
-        return f"{x:.4g}"
-    places = 1 - math.floor(math.log10(error))
-    if abs(x) < 1e9 and places <= 8:
-        return f"{x:z.{max(places, 0)}f}"
-    return f"{x:.{min(max(math.floor(math.log10(abs(x))) + 1 + places, 1), 10)}g}"
-
-
-def span(interval: tuple[float, float], error: float | None) -> str:
-    """Show an interval likewise."""
-    return f"[{number(interval[0], error)}, {number(interval[1], error)}]"

@@ -1,0 +1,46 @@
+"""Puts arrays over a log's pairs back into its labels."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxoff.logs.labels import Label
+
+
+def labelled_policy(
+    states: Sequence[Label], actions: Sequence[Label], policy: Float[np.ndarray, "S A"]
+) -> dict[Label, dict[Label, float]]:
+    """Return `{state: {action: probability}}`, without the zeros."""
+    rows: dict[Label, dict[Label, float]] = {}
+    for state, action in np.argwhere(policy > 0).tolist():
+        rows.setdefault(states[state], {})[actions[action]] = float(policy[state, action])
+    return rows
+
+
+def policy_rows(
+    policy: Mapping[Label, Mapping[Label, float]], columns: Mapping[str, Sequence[str]]
+) -> list[dict[str, Any]]:
+    """Return a policy as records, with the log's own `columns` for labels of several parts."""
+
+    def cells(role: str, label: Label) -> dict[str, Any]:
+        # A heading must not start a spreadsheet formula; columns are matched without punctuation.
+        names = [x.lstrip("=+-@ \t\r") for x in columns.get(role, ())]
+        return dict(zip(names, label, strict=True)) if len(names) > 1 else {role: label}
+
+    return [
+        {**cells("state", state), **cells("action", action), "probability": p}
+        for state, row in policy.items()
+        for action, p in row.items()
+    ]
+
+
+def largest_pairs(
+    states: Sequence[Label], actions: Sequence[Label], x: Float[np.ndarray, "S A"]
+) -> Iterator[tuple[tuple[Label, Label], tuple[int, int], float]]:
+    """Yield the labels, indices and entries of the ten pairs with the largest positive entries."""
+    positive = np.flatnonzero(x > 0)
+    for pair in positive[np.argsort(-x.ravel()[positive], kind="stable")[:10]]:
+        state, action = divmod(int(pair), x.shape[1])
+        yield (states[state], actions[action]), (state, action), float(x[state, action])
