@@ -66,7 +66,7 @@ def logged(
             many = jax.tree.map(np.asarray, many)
         first = index % batch * episodes
         data, _ = select(many, slice(first, first + episodes))
-        log = jo.logs.from_episodes(change(data, random) if change else data)
+        log = jo.logs.read(change(data, random) if change else data)
         found = assess(log, policies, mdp.discount, seed=index, **options)
         interval = found.interval("target", baseline)
         rows.append((interval.value, interval.lower, interval.upper))

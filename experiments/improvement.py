@@ -110,9 +110,7 @@ def walked(case: Case, size: int, number: int) -> Iterator[tuple[jo.Counts, Test
                 key, endless, case.behavior, MAX_WALKED, step_limit=case.step_limit
             )
             many = jax.tree.map(np.asarray, many)
-        log = jo.logs.from_episodes(
-            select(many, slice(index % batch * size, (index % batch + 1) * size))[0]
-        )
+        log = jo.logs.read(select(many, slice(index % batch * size, (index % batch + 1) * size))[0])
         halves = split(log.episodes, 0)
         found = advise(log, *halves, case.mdp.available, discount=case.mdp.discount)
         plain, problem = found.assessment, (found.held, {NAME: found.policy}, case.mdp.discount)

@@ -125,7 +125,7 @@ def coverage(draw, truth, datasets=300):
     held = 0
     for _ in range(datasets):
         data = dataclasses.replace(log.episodes, **draw(random))
-        found = assess(jo.logs.from_episodes(data), {"a": np.ones((1, 1))}, 1).interval("a")
+        found = assess(jo.logs.read(data), {"a": np.ones((1, 1))}, 1).interval("a")
         held += found.lower <= truth <= found.upper
     return held / datasets
 

@@ -217,7 +217,7 @@ def test_a_study_gets_the_same_advice_as_a_log(x64):
 
     outcomes = jax.jit(jax.vmap(run))(batch)
     for i, reward in enumerate(batch):
-        log = jo.logs.from_episodes(dataclasses.replace(episodes, reward=reward))
+        log = jo.logs.read(dataclasses.replace(episodes, reward=reward))
         found = advise(log, role, np.arange(60), mdp.available, discount=0.9)
         assert found.recommended == (i == 0)
         expected = found.assessment.interval(NAME if found.recommended else "logged")

@@ -59,7 +59,7 @@ def weighted_value(data, weight, policy, discount, horizon):
 @pytest.mark.parametrize(("horizon", "stop"), [(None, 0), (None, 0.1), (3, 0)])
 def test_episode_scores_are_the_derivatives_of_the_estimate(horizon, stop):
     data = walked(1, 1500, stop=stop)
-    found = assess(jo.logs.from_episodes(data), {"target": TARGET}, 0.9, horizon=horizon)
+    found = assess(jo.logs.read(data), {"target": TARGET}, 0.9, horizon=horizon)
     for name, sums, policy in zip(found.fits, found.scores.sums, (TARGET, None), strict=True):
         values = [
             weighted_value(data, 1 + 1e-4 * (np.arange(1500) == i), policy, 0.9, horizon)
@@ -77,7 +77,7 @@ def test_the_kernel_gives_the_workflows_interval_and_blocks_change_nothing(monke
     expected = jo.intervals.delta_method(data, TARGET, 0.9, baseline="logged")
     assert expected.unseen_probability > 0
     monkeypatch.setattr(blocks, "BLOCK", 4)
-    found = assess(jo.logs.from_episodes(data), {"target": TARGET}, 0.9).interval("target", LOGGED)
+    found = assess(jo.logs.read(data), {"target": TARGET}, 0.9).interval("target", LOGGED)
     np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(expected), rtol=1e-9)
 
 
@@ -119,9 +119,7 @@ def test_a_study_finds_the_nominal_coverage_and_width():
 def test_the_bootstrap_agrees_with_the_delta_method_on_clusters():
     data, user = walked(3, 600), np.arange(600) % 60
     effect = np.random.default_rng(0).normal(size=60)[user][data.episode]
-    log = jo.logs.from_episodes(
-        dataclasses.replace(data, reward=data.reward + effect, cluster=user)
-    )
+    log = jo.logs.read(dataclasses.replace(data, reward=data.reward + effect, cluster=user))
     delta, resampled = (assess(log, {"target": TARGET}, 0.9, bootstrap=n) for n in (0, 512))
     for baseline in (None, LOGGED):
         first, second = (x.interval("target", baseline) for x in (delta, resampled))
@@ -143,7 +141,7 @@ def test_intervals_nest_and_follow_the_scale_of_rewards(seed):
     data = walked(seed, 4 + 5 * seed)
 
     def ends(scale, confidence):
-        log = jo.logs.from_episodes(dataclasses.replace(data, reward=scale * data.reward))
+        log = jo.logs.read(dataclasses.replace(data, reward=scale * data.reward))
         found = assess(log, {"target": TARGET}, 0.9, confidence=confidence).interval("target")
         return np.array([found.lower, found.value, found.upper])
 

@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize
 
 import jaxoff as jo
-from jaxoff.planning.lifetime import Lifetime, visits
+from jaxoff.planning.lifetime import Lifetime, episode_visits
 from tests.helpers import assert_lowers_for_cuda, random_tables
 
 LIMIT = 12
@@ -90,7 +90,7 @@ def test_float32_under_jit_and_vmap_flags_bad_input():
 @pytest.mark.parametrize(("limit", "error"), [(70, 1e-12), (1000, 0.01)])
 def test_visits_of_sparse_models_and_long_episodes(x64, limit, error):
     mdp, behavior = jo.envs.chain(60), np.tile([0.3, 0.7], (60, 1))
-    found = jax.jit(visits)(mdp, behavior, Lifetime.limited(limit), 0.999)
+    found = jax.jit(episode_visits)(mdp, behavior, Lifetime.limited(limit), 0.999)
     exact = dense_visits(mdp, behavior, 0.999 ** np.arange(limit))
     assert abs(found - exact).sum() <= error * exact.sum()
 

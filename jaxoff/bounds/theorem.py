@@ -155,10 +155,8 @@ def measures(
     """Return a `Coverage`'s scale and its numbers of outcomes and pairs."""
     xp, live = namespace(reward, available, ends), available.any(axis=1)
     ends = ends | ~live.all()
-    low, high = (
-        xp.where(available, reward, np.inf).min(),
-        xp.where(available, reward, -np.inf).max(),
-    )
+    low = xp.where(available, reward, np.inf).min()
+    high = xp.where(available, reward, -np.inf).max()
     low, high = xp.where(ends, xp.minimum(low, 0), low), xp.where(ends, xp.maximum(high, 0), high)
     as_printed = (low >= 0) & (high <= 1) & (constants == "paper")
     return xp.where(as_printed, 1, high - low), 1.0 * (live.sum() + ends), 1.0 * available.sum()

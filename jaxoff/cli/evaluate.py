@@ -24,12 +24,7 @@ def run(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
     options = keywords(args, "bootstrap", "seed")
     paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
     protect_inputs(args, *paths)
-    result: jo.Report | jo.Comparison
     if len(paths) == 1:
-        result = jo.evaluate(args.log, paths[0], **options)
-    else:
-        baseline = {"baseline": args.baseline} if args.baseline else {}
-        result = jo.compare(args.log, {path: path for path in paths}, **baseline, **options)
-    if args.csv:
-        result.to_csv(args.csv)
-    return result
+        return jo.evaluate(args.log, paths[0], **options)
+    baseline = {"baseline": args.baseline} if args.baseline else {}
+    return jo.compare(args.log, {path: path for path in paths}, **baseline, **options)

@@ -20,7 +20,4 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> "jo.Improvement":
     """Propose and test a policy."""
     protect_inputs(args, args.allowed)
-    result = jo.improve(args.log, **keywords(args, "allowed", "seed"))
-    if args.csv:
-        result.to_csv(args.csv)
-    return result
+    return jo.improve(args.log, **keywords(args, "allowed", "seed"))

@@ -24,6 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     try:
         result = _SUBCOMMANDS[args.command].run(args)
+        if getattr(args, "csv", None):
+            result.to_csv(args.csv)
     except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
         print(f"jaxoff {args.command}: error: {error}", file=sys.stderr)
         return 2

@@ -26,7 +26,4 @@ def run(args: argparse.Namespace) -> "jo.Plan":
     """Make the plan."""
     protect_inputs(args, args.policy, args.behavior)
     options = keywords(args, "width", "step_limit", "exploration", "max_loss", "behavior")
-    result = jo.plan(args.log, args.policy, **options)
-    if args.csv:
-        result.to_csv(args.csv)
-    return result
+    return jo.plan(args.log, args.policy, **options)

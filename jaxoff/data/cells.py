@@ -1,10 +1,10 @@
-"""Gives equal outcomes one cell of a layout."""
+"""The cells of a layout: which one each outcome gets, and what follows it."""
 
 from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, cast, concrete, lookup, namespace, scatter
@@ -109,3 +109,9 @@ def _full_width(available: Bool[Array, "S A"]) -> Layout:
     xp = namespace(available)
     column = xp.broadcast_to(xp.arange(shape[1], dtype=np.int32), shape)
     return Layout(column // 2, column % 2 == 1, np.zeros(0, np.int32), available)
+
+
+def successor_values(layout: Layout, values: Float[Array, " S"]) -> Float[Array, "R K"]:
+    """Return the value that follows each cell: its successor's, or 0 if it terminates."""
+    xp = namespace(layout, values)
+    return xp.where(layout.terminated, 0, lookup(values, layout.next_state))

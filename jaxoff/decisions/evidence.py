@@ -3,7 +3,8 @@
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, lookup, pytree
+from jaxoff.data.arrays import Array, divide, pytree
+from jaxoff.data.cells import successor_values
 from jaxoff.data.counts import Counts, Tally, frequencies
 from jaxoff.data.mdp import MDP
 from jaxoff.intervals.slopes import linearise
@@ -20,7 +21,7 @@ def sample_variances(
     """Return the variance of r + discount * v(s') over those steps. Known rewards add none."""
     layout, cells, steps = counts.layout, counts.cells, informative_steps(counts, discount)
     paid, within = _moments(cells, known_reward)
-    mean = paid + jnp.where(layout.terminated, 0, discount * lookup(values, layout.next_state))
+    mean = paid + discount * successor_values(layout, values)
     hidden = [
         (x.count * (discount == 0), *_moments(x, known_reward))
         for x in (counts.stopped, counts.censored)

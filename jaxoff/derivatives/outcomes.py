@@ -5,7 +5,8 @@ import dataclasses
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, ArrayLike, lookup
+from jaxoff.data.arrays import Array, ArrayLike
+from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP
 from jaxoff.solvers.chain import ending_probability, next_values
 
@@ -14,7 +15,7 @@ def cell_returns(
     mdp: MDP, values: Float[Array, " S"], reward_share: ArrayLike = 1
 ) -> Float[Array, "R K"]:
     """Return what each cell pays beyond its pair's reward, plus its successor's value."""
-    later = jnp.where(mdp.layout.terminated, 0, lookup(values, mdp.layout.next_state))
+    later = successor_values(mdp.layout, values)
     return later if mdp.cell_reward is None else later + reward_share * mdp.cell_reward
 
 

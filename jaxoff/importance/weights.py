@@ -126,11 +126,9 @@ def weigh(
     weights, covered = _weigh(
         episodes, target, behavior, logged, discount, bool(discount_stops), horizon
     )
-    checks.require(covered, UNCOVERED)
+    message = "the target takes action {1} in state {0}, which the behavior never does"
+    checks.require(covered, message)
     return weights
-
-
-UNCOVERED = "the target takes action {1} in state {0}, which the behavior never does"
 
 
 def _weighable(episodes: Episodes, discount_stops: bool) -> Bool[Array, ""]:

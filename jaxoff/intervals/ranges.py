@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import Array, divide, lookup, namespace, pytree, scatter
+from jaxoff.data.cells import successor_values
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.intervals.problem import Problem
@@ -60,9 +61,9 @@ def ranges(problem: Problem, solved: Solved, returns: Float[Array, " 2"]) -> Ran
 def _samples(problem: Problem, solved: Solved) -> Float[Array, "2 B"]:
     """Return the lowest and highest r + discount * v(s') in each bin."""
     layout, bins, xp = problem.counts.layout, problem.bins, namespace(problem, solved)
-    at_cells = problem.model.discount * lookup(solved.later, layout.next_state)
+    at_cells = problem.model.discount * successor_values(layout, solved.later)
     unshown = solved.expected.ravel()
-    later = xp.concatenate([xp.where(layout.terminated, 0, at_cells).ravel(), unshown, unshown])
+    later = xp.concatenate([at_cells.ravel(), unshown, unshown])
     given = [problem.per_bin(problem.model.pair_reward)] * 2 if problem.known_reward else None
     return xp.stack(given or [bins.minimum, bins.maximum]) + later[None]
 

@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, kernel, lookup, pytree
+from jaxoff.data.arrays import Array, kernel, pytree
+from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP
 from jaxoff.solvers.chain import induce, next_values, on_device, push
 from jaxoff.solvers.evaluation import from_start
@@ -108,7 +109,7 @@ def _stage(
 ) -> Slopes:
     layout, onward = mdp.layout, _onward(mdp, bonus, later, more)
     pairs = states[:, None] * policy
-    at_cells = jnp.where(layout.terminated, 0, mdp.discount * lookup(later, layout.next_state))
+    at_cells = mdp.discount * successor_values(layout, later)
     return Slopes(
         occupancy=pairs,
         continuing=jnp.where(more, pairs, 0),

@@ -3,7 +3,7 @@
 from jaxoff.data.merging import empty_counts
 from jaxoff.data.rollouts import count_rollout
 from jaxoff.logs.adapters import from_arrays, from_flashbax, from_minari, from_rollout
-from jaxoff.logs.log import Log, from_episodes
+from jaxoff.logs.log import Log
 from jaxoff.logs.policies import Policy, read_policies
 from jaxoff.logs.reading import read
 
@@ -13,7 +13,6 @@ __all__ = [
     "count_rollout",
     "empty_counts",
     "from_arrays",
-    "from_episodes",
     "from_flashbax",
     "from_minari",
     "from_rollout",

@@ -92,12 +92,7 @@ class Log:
 
 
 def from_episodes(episodes: Episodes) -> Log:
-    """Make a log of simulated episodes. Its labels are their indices, and it keeps their actions.
-
-    >>> mdp = jo.envs.figure_one(0.5)
-    >>> jo.logs.from_episodes(jo.sample_episodes(jax.random.key(0), mdp, [0, 0], 10)).states
-    (0, 1)
-    """
+    """Make a log of simulated episodes, with their indices as labels and their own actions."""
     check_episodes(episodes)
     episodes = jax.tree.map(np.asarray, episodes)
     if episodes.state.ndim != 1:

@@ -82,10 +82,8 @@ def _register_frame(
 
     Columns that are not wanted may hold anything, so DuckDB is not shown them.
     """
-    frame, keys = (
-        frame.collect() if hasattr(type(frame), "collect") else frame,
-        set(map(folded, wanted)),
-    )
+    frame = frame.collect() if hasattr(type(frame), "collect") else frame
+    keys = set(map(folded, wanted))
     if isinstance(frame, Mapping):
         header = list(frame)
         connection.register("source", _from_lists(frame))

@@ -182,10 +182,8 @@ class Table:
         elif kind == "VARCHAR" and (dates := self._dates(column)) is not None:
             values, whole = dates, False
         elif kind.startswith(("DATE", "TIME", "INTERVAL")):
-            values, whole = (
-                self._fetch(f"epoch_ns({x})" if "_NS" in kind else f"epoch_us({x})"),
-                False,
-            )
+            values = self._fetch(f"epoch_ns({x})" if "_NS" in kind else f"epoch_us({x})")
+            whole = False
         elif kind in _INTEGERS:
             values, whole = self._integers(column), True
         elif kind == "VARCHAR" and not self._any(f"NOT regexp_full_match({x}, '-?[0-9]+')"):

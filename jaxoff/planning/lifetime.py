@@ -64,7 +64,7 @@ class Lifetime:
         return cls(means, np.float64(steps / _STAGES), np.float64(kept))
 
 
-def visits(
+def episode_visits(
     mdp: MDP, behavior: Float[Array, "S A"], lifetime: Lifetime, discount: ArrayLike
 ) -> Float[Array, "S A"]:
     """Return the uses of each pair in one episode, with step t weighted by discount ** t."""

@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, pytree
 from jaxoff.data.mdp import MDP
-from jaxoff.planning.lifetime import Lifetime, visits
+from jaxoff.planning.lifetime import Lifetime, episode_visits
 from jaxoff.solvers.chain import on_device
 
 ITERATIONS = 200
@@ -86,10 +86,10 @@ def search(
     target, max_loss = rivals[0], limits.max_loss
 
     def earnings(behavior: Array) -> Array:
-        return (visits(mdp, behavior, lifetime, mdp.discount) * mdp.reward).sum()
+        return (episode_visits(mdp, behavior, lifetime, mdp.discount) * mdp.reward).sum()
 
     def measure(behavior: Array) -> Candidate:
-        uses = visits(mdp, behavior, lifetime, lifetime.kept)
+        uses = episode_visits(mdp, behavior, lifetime, lifetime.kept)
         return Candidate(behavior, uses, cost.log_cost(uses), earnings(behavior))
 
     least, scale = None, jnp.ones((), target.dtype)

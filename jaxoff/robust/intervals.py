@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, pytree
+from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.robust.knapsack import cheapest, nothing_filled
 from jaxoff.robust.sets import Around, Memory, read_value_range
@@ -30,7 +31,8 @@ class IntervalSet(Around):
     def backup(
         self, values: Float[Array, " S"], memory: Memory, sign: int
     ) -> tuple[Float[Array, "S A"], Memory]:
-        mdp, cost = self.mdp, self.successors(sign * self.discount * values)
+        mdp = self.mdp
+        cost = successor_values(mdp.layout, sign * self.discount * values)
         if mdp.cell_reward is not None:
             cost += sign * mdp.cell_reward
         placed, memory = cheapest(mdp.layout, cost, self.slack, self.free, memory)

@@ -8,6 +8,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, possible, pytree
+from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.robust.knapsack import cheapest, nothing_filled
 from jaxoff.robust.sets import Around, Memory, read_value_range
@@ -36,7 +37,7 @@ class L1Ball(Around):
     ) -> tuple[Float[Array, "S A"], Memory]:
         values, moved = sign * values, jnp.minimum(self.radius / 2, 1)
         worst = jnp.minimum(values.min(), jnp.where(self.may_end, 0, jnp.inf))
-        cost = self.successors(values)
+        cost = successor_values(self.mdp.layout, values)
         kept, memory = cheapest(self.mdp.layout, cost, self.mdp.probability, 1 - moved, memory)
         return self.rewards[sign < 0] + sign * self.discount * (kept + moved * worst), memory
 

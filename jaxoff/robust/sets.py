@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, lookup, pytree
+from jaxoff.data.arrays import Array, ArrayLike, cast, pytree
 from jaxoff.data.mdp import MDP
 
 Memory = Any  # Whatever pytree a set wants to keep from one backup to the next.
@@ -85,11 +85,6 @@ class Around(UncertaintySet):
     @abc.abstractmethod
     def may_terminate(self) -> Bool[Array, ""]:
         """Tell whether any model of the set has a transition that terminates."""
-
-    def successors(self, values: Float[Array, " S"]) -> Float[Array, "R K"]:
-        """Return the value that follows each cell."""
-        layout = self.mdp.layout
-        return jnp.where(layout.terminated, 0, lookup(values, layout.next_state))
 
     def from_start(self, values: Float[Array, " S"], sign: int) -> Float[Array, ""]:
         terms = self.mdp.initial * values

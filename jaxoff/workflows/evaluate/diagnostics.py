@@ -24,10 +24,8 @@ def calibration(episodes: Episodes, assessment: Assessment) -> Calibration | Non
     started, lengths = episodes.initial_state >= 0, episodes.lengths
     if not (started.any() and assessment.behavior_ends):
         return None
-    cut, last = (
-        cut_off(episodes) & (lengths < (problem.horizon or np.inf)),
-        episodes.boundaries[1:] - 1,
-    )
+    cut = cut_off(episodes) & (lengths < (problem.horizon or np.inf))
+    last = episodes.boundaries[1:] - 1
     discount = problem.model.discount
     weight = step_discount(problem.counts, discount) ** lengths[cut]
     completed = assessment.returns.copy()

@@ -11,12 +11,7 @@ from jaxoff.logs.log import Log
 from jaxoff.workflows.evaluate import diagnostics, notes
 from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment
 from jaxoff.workflows.evaluate.certify import Certificate
-from jaxoff.workflows.evaluate.report import (
-    Estimate,
-    Report,
-    UnseenPair,
-    VarianceSource,
-)
+from jaxoff.workflows.evaluate.report import Estimate, Report, UnseenPair, VarianceSource
 from jaxoff.workflows.evaluate.second_opinion import weighted_estimates
 
 

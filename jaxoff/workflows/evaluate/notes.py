@@ -10,9 +10,7 @@ from jaxoff.intervals.influence import markov_variance, pair_variances, sample_s
 from jaxoff.intervals.problem import Problem
 from jaxoff.logs.log import Log
 from jaxoff.workflows.evaluate.assessment import Assessment
-from jaxoff.workflows.evaluate.report import (
-    Calibration,
-)
+from jaxoff.workflows.evaluate.report import Calibration
 from jaxoff.workflows.shared.text import number
 
 _UNJUDGED, _SIGNIFICANT = 0.25, 1e-3

@@ -1,6 +1,7 @@
 """Importance-sampling estimates to set beside the model's, where the log allows them."""
 
 import math
+from collections.abc import Iterator
 
 import jax
 
@@ -44,18 +45,20 @@ def weighted_estimates(
                 continue
             stderr = float(found.stderr)
             estimates[name] = Weighted(float(found.value), None if math.isnan(stderr) else stderr)
-        size, cut_off = map(float, _summary(weights))
+        return estimates, [*notes, *_cautions(*map(float, _summary(weights)))]
+
+
+def _cautions(size: float, cut_off: float) -> Iterator[str]:
     if size < _FEW_EPISODES:
-        notes.append(
+        yield (
             f"The importance weights leave an effective {size:.1f} episodes, so the weighted "
             "estimates and their standard errors may be far off."
         )
     if cut_off > _NEGLIGIBLE:
-        notes.append(
+        yield (
             "The per-decision estimate counts nothing after an episode is cut off, which the "
             f"policy meets with a discounted chance of about {min(cut_off, 1):.1%}."
         )
-    return estimates, notes
 
 
 @jax.jit

@@ -107,7 +107,8 @@ def _limits(source: Source, exploration: float, max_loss: float | None) -> Limit
     return Limits(floor, free, cover, limits.max_loss)
 
 
-def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
+def _searched(source: Source, limits: Limits) -> tuple[Candidate, dict[str, Option]]:
+    """Return the best behavior, and what it and each of its rivals would need."""
     equal = uniform(source.mdp.available)
     others = [equal, equal if source.logged is None else source.logged]
     rivals = np.where(source.pinned[:, None], source.target, [source.target, *others])
@@ -118,7 +119,11 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
     target, even, logged = (jax.tree.map(lambda x, i=i: x[i], measured) for i in range(3))
     present = {} if source.logged is None else {"logged": logged}
     candidates = {"planned": best, **present, "uniform": even, "target": target}
-    options = {name: _option(source, x, target) for name, x in candidates.items()}
+    return best, {name: _option(source, x, target) for name, x in candidates.items()}
+
+
+def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
+    best, options = _searched(source, limits)
     if (episodes := options["planned"].episodes) is None:
         raise ValueError(
             f"no number of episodes up to {MAX_EPISODES:.0e} gives width {goal.width:g}. Ask "

@@ -181,10 +181,8 @@ def _logging_policy(counts: Counts) -> Float[np.ndarray, "S A"]:
     """
     visits = counts.visits
     prior = visits.sum(axis=0)[None] * counts.layout.available
-    prior, total = (
-        divide(prior, prior.sum(axis=1, keepdims=True)),
-        visits.sum(axis=1, keepdims=True),
-    )
+    prior = divide(prior, prior.sum(axis=1, keepdims=True))
+    total = visits.sum(axis=1, keepdims=True)
     state, action = np.nonzero((visits > 0) & (total > 1))
     own, others, share = visits[state, action], total[state, 0] - 1, prior[state, action]
     with np.errstate(divide="ignore"):
