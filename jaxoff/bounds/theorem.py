@@ -15,8 +15,10 @@ from jaxoff.data.checks import number, one_of, scalar
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities
 from jaxoff.estimators.rows import Estimator, sample_mean
-from jaxoff.solvers.chain import ending_probability, induce, on_device, reachable
+from jaxoff.solvers.backup import ending_probability, on_device
+from jaxoff.solvers.chain import induce
 from jaxoff.solvers.evaluation import occupancy
+from jaxoff.solvers.reach import reachable
 from jaxoff.solvers.visits import Visits, visits
 
 BETAS = np.linspace(0, 1, 101)

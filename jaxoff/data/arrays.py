@@ -48,6 +48,11 @@ def namespace(*trees: object) -> Any:
     return np if concrete(*trees) else jnp
 
 
+def fetched(tree: T) -> T:
+    """Turn concrete arrays into NumPy's, so that what follows compiles nothing."""
+    return jax.tree.map(np.asarray, tree) if concrete(tree) else tree
+
+
 def as_array(x: ArrayLike) -> Array:
     """Convert to an array without narrowing concrete data."""
     return namespace(x).asarray(x)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Self
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
@@ -201,6 +202,18 @@ def check_model(mdp: object) -> None:
     """Raise unless this is a model."""
     if not isinstance(mdp, MDP):
         raise TypeError(f"expected an MDP as the model, got {type(mdp).__name__}")
+
+
+def check_like(name: str, mdp: object, shape: tuple[int, ...]) -> None:
+    """Raise unless this is a model with so many states and actions."""
+    if not isinstance(mdp, MDP) or mdp.available.shape != shape:
+        raise ValueError(f"{name} must be an MDP with {shape[0]} states and {shape[1]} actions")
+
+
+def with_discount(mdp: MDP, discount: Float[Array, ""]) -> MDP:
+    """Give a model another discount and its float width. An invalid model stays invalid."""
+    mdp = jax.tree.map(lambda x: x.astype(discount.dtype) if x.dtype.kind == "f" else x, mdp)
+    return dataclasses.replace(mdp, discount=jnp.where(mdp.discount >= 0, discount, jnp.nan))
 
 
 def _pooled_outcomes(mdp: MDP) -> list[tuple[Array, ...]]:

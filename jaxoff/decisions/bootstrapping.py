@@ -12,7 +12,7 @@ from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import read_probabilities
 from jaxoff.decisions.iteration import Choice, iterate
 from jaxoff.estimators.model import estimate
-from jaxoff.solvers.chain import on_device
+from jaxoff.solvers.backup import on_device
 
 
 def baseline_bootstrapping(

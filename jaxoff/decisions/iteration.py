@@ -10,8 +10,9 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import Array, pytree
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.chain import induce, lookahead
-from jaxoff.solvers.evaluation import from_start, solved_values
+from jaxoff.solvers.backup import lookahead
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.quantity import from_start, solved_values
 
 # Takes action values to the best permitted policy, and what each state is charged for it.
 Respond = Callable[[Float[Array, "S A"]], tuple[Float[Array, "S A"], Float[Array, " S"]]]

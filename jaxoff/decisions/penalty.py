@@ -12,7 +12,7 @@ from jaxoff.data.mdp import MDP
 from jaxoff.decisions.evidence import informative_steps, sample_variances
 from jaxoff.decisions.iteration import Choice
 from jaxoff.estimators.model import estimate
-from jaxoff.solvers.chain import lookahead, on_device
+from jaxoff.solvers.backup import lookahead, on_device
 
 SCALE = 0.01
 _MAX_ITERATIONS = 100_000

@@ -15,11 +15,12 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, divide, pytree
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.derivatives.inputs import Quantity, computed
 from jaxoff.derivatives.outcomes import cell_returns, outcome_variance
-from jaxoff.solvers.chain import induce, reachable
-from jaxoff.solvers.evaluation import from_start, occupancy, solved_values
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.evaluation import occupancy
 from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.quantity import Quantity, computed, from_start, solved_values
+from jaxoff.solvers.reach import reachable
 
 MAX_BIAS_STATES = 4096  # The bias reads an S x S inverse.
 

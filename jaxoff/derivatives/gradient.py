@@ -11,12 +11,12 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, anywhere, kernel, lookup, pytree
-from jaxoff.data.mdp import MDP
+from jaxoff.data.mdp import MDP, check_like, with_discount
 from jaxoff.derivatives.factored import TransitionGradient
-from jaxoff.derivatives.inputs import check_like, computed, with_discount
 from jaxoff.derivatives.outcomes import outcome_variance
-from jaxoff.solvers.chain import induce, lookahead, next_values, on_device
-from jaxoff.solvers.evaluation import from_start, solved_values
+from jaxoff.solvers.backup import lookahead, next_values, on_device
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.quantity import computed, from_start, solved_values
 
 
 @pytree

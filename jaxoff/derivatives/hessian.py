@@ -5,13 +5,14 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast
-from jaxoff.data.mdp import MDP, check_model
+from jaxoff.data.mdp import MDP, check_like, check_model, with_discount
 from jaxoff.derivatives.factored import TransitionGradient
 from jaxoff.derivatives.gradient import model_gradient
-from jaxoff.derivatives.inputs import check_like, computed, with_discount
 from jaxoff.derivatives.outcomes import cell_returns
-from jaxoff.solvers.chain import induce, lookahead
+from jaxoff.solvers.backup import lookahead
+from jaxoff.solvers.chain import induce
 from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.quantity import computed
 
 
 def hessian_product(mdp: MDP, policy: ArrayLike, direction: MDP | ArrayLike) -> TransitionGradient:

@@ -8,7 +8,7 @@ from jaxtyping import Float
 from jaxoff.data.arrays import Array, ArrayLike
 from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.chain import ending_probability, next_values
+from jaxoff.solvers.backup import ending_probability, next_values
 
 
 def cell_returns(

@@ -12,10 +12,11 @@ from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, pytree
 from jaxoff.data.bisection import bisect
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, Background
-from jaxoff.derivatives.inputs import computed
 from jaxoff.robust.l1 import l1_ball
-from jaxoff.solvers.chain import ending_probability, induce
-from jaxoff.solvers.evaluation import occupancy, solved_values, value
+from jaxoff.solvers.backup import ending_probability
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.evaluation import occupancy, value
+from jaxoff.solvers.quantity import computed, solved_values
 
 if TYPE_CHECKING:
     import optax

@@ -4,15 +4,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel
-from jaxoff.data.counts import Counts
+from jaxoff.data.arrays import Array, ArrayLike, divide, kernel
+from jaxoff.data.counts import Counts, as_floats, check_counts
 from jaxoff.data.mdp import MDP, Background
 from jaxoff.estimators.rows import Estimator, Rows, sample_mean
-from jaxoff.estimators.unseen import RULES, Unseen, check_rule, with_background
+from jaxoff.estimators.unseen import RULES, Unseen, with_background
 
 
 def estimate(
@@ -45,13 +44,9 @@ def estimate(
     >>> print(f"{jo.value(jo.estimate(counts, discount=1), policy):.1f}")
     4.0
     """
-    if not isinstance(counts, Counts):
-        raise TypeError(f"expected Counts, got {type(counts).__name__}; jo.count tallies episodes")
-    check_rule(unseen)
+    valid = check_counts(counts)
+    checks.one_of("unseen", unseen, *RULES)
     dtype = counts.cells.sum.dtype
-    valid = checks.require(
-        counts.valid, "these counts are invalid: their inputs were, or overflowed"
-    )
     if reward is not None:
         reward = checks.numeric("reward", reward, counts.layout.available.shape)
         valid &= checks.finite("reward", reward)
@@ -62,23 +57,10 @@ def estimate(
         initial, start_valid = checks.start_law(initial, counts.num_states, dtype)
         valid &= start_valid
     discount = checks.discount_factor(discount, valid)
-    mdp, proper = _estimate(_as_floats(counts), discount, reward, initial, unseen, estimator)
+    # With x64 off, `jit` would wrap large concrete counts.
+    mdp, proper = _estimate(as_floats(counts), discount, reward, initial, unseen, estimator)
     checks.require(proper, "the estimator's row for state {0}, action {1} is not a distribution")
     return mdp
-
-
-def _as_floats(counts: Counts) -> Counts:
-    """Convert before `jit` sees them, which with x64 off would wrap large concrete counts."""
-    dtype = counts.cells.sum.dtype
-
-    def convert(x: Array) -> Array:
-        return (
-            np.asarray(x, dtype) if concrete(x) else x.astype(jax.dtypes.canonicalize_dtype(dtype))
-        )
-
-    names = ("cells", "stopped", "censored", "starts")
-    tallies = {name: jax.tree.map(convert, getattr(counts, name)) for name in names}
-    return dataclasses.replace(counts, **tallies)
 
 
 @kernel("unseen", "estimator")

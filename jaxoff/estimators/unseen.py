@@ -89,9 +89,3 @@ def with_background(mdp: MDP, new: Background) -> MDP:
 
 
 RULES: dict[str, Rule] = {"pooled": pooled, "self_loop": self_loop, "terminate": terminate}
-
-
-def check_rule(unseen: str) -> None:
-    """Raise unless `unseen` names a rule."""
-    if unseen not in RULES:
-        raise ValueError(f"unseen is {unseen!r}; expected one of {', '.join(map(repr, RULES))}")

@@ -7,14 +7,14 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup
 from jaxoff.data.episodes import cluster_of, pairs
-from jaxoff.data.mdp import MDP
+from jaxoff.data.mdp import MDP, check_like, with_discount
 from jaxoff.data.tally import find_cells, recount
-from jaxoff.derivatives.inputs import check_like, with_discount
 from jaxoff.estimators.model import estimate
 from jaxoff.importance.estimate import OVERFLOW, Estimate, average, checked
 from jaxoff.importance.weights import Weights, read_initial
-from jaxoff.solvers.chain import ending_probability, induce, next_values, pull
-from jaxoff.solvers.evaluation import solved_values
+from jaxoff.solvers.backup import ending_probability, next_values
+from jaxoff.solvers.chain import induce, pull
+from jaxoff.solvers.quantity import solved_values
 
 
 def doubly_robust(

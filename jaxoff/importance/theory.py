@@ -12,11 +12,12 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, pytree
 from jaxoff.data.bisection import bisect
 from jaxoff.data.mdp import MDP
-from jaxoff.derivatives.inputs import computed
 from jaxoff.importance.weights import log_ratio
-from jaxoff.solvers.chain import induce, next_values, reachable, surely_ends
-from jaxoff.solvers.evaluation import from_start
+from jaxoff.solvers.backup import next_values
+from jaxoff.solvers.chain import induce
 from jaxoff.solvers.linear import Resolvent, resolvent
+from jaxoff.solvers.quantity import computed, from_start
+from jaxoff.solvers.reach import reachable, surely_ends
 
 MAX_GROWTH_STATES = 2048  # The rate takes one dense factorisation per bit.
 

@@ -8,11 +8,13 @@ import dataclasses
 
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, kernel, namespace
+from jaxoff.data.arrays import Array, divide, fetched, kernel, namespace
 from jaxoff.data.counts import Counts
 from jaxoff.data.mdp import MDP
-from jaxoff.intervals.problem import Problem, fetched
-from jaxoff.solvers.chain import can_end, induce, on_device, reachable
+from jaxoff.intervals.problem import Problem
+from jaxoff.solvers.backup import on_device
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.reach import can_end, reachable
 
 # A run of steps without an end that is rarer than this, at the log's own rate, is no accident.
 _PLAUSIBLE = 1e-3

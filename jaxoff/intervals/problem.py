@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, concrete, divide, namespace, pytree
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, fetched, namespace, pytree
 from jaxoff.data.counts import Counts, Tally, frequencies
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP
@@ -124,11 +124,6 @@ def _within(counts: Counts, bins: Tally) -> Float[Array, "S A"]:
     squares = bins.sum_of_squares - bins.sum * divide(bins.sum, bins.count)
     squares = xp.clip(squares, width**2 / 2, xp.maximum(bins.count, 2) * width**2 / 4)
     return over_bins(counts.layout, squares)
-
-
-def fetched(tree: T) -> T:
-    """Turn concrete arrays into NumPy's, so that what follows compiles nothing."""
-    return jax.tree.map(np.asarray, tree) if concrete(tree) else tree
 
 
 def read_range(name: str, ends: ArrayLike, dtype: np.dtype) -> Float[Array, " 2"]:

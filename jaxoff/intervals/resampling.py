@@ -12,7 +12,7 @@ from jaxoff.estimators.model import estimate
 from jaxoff.intervals.clusters import Steps
 from jaxoff.intervals.loops import release
 from jaxoff.intervals.problem import Problem, frequencies, split
-from jaxoff.solvers.evaluation import flagged, start_value
+from jaxoff.solvers.quantity import evaluated, start_value
 
 
 @kernel()
@@ -41,7 +41,7 @@ def resample(
 
         def value(each: tuple[Array, Array]) -> Array:
             freed = release(mdp, counts, each[1])
-            return flagged(start_value, freed, each[0], jnp.array(True), problem.horizon)[0]
+            return evaluated(start_value, freed, each[0], problem.horizon)
 
         return jax.lax.map(
             value, (jnp.where(logged[..., None], behavior[None], policies), released)

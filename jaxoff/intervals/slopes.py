@@ -9,9 +9,10 @@ from jaxtyping import Bool, Float
 from jaxoff.data.arrays import Array, kernel, pytree
 from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.chain import induce, next_values, on_device, push
-from jaxoff.solvers.evaluation import from_start
+from jaxoff.solvers.backup import next_values, on_device
+from jaxoff.solvers.chain import induce, push
 from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.quantity import from_start
 
 
 @pytree

@@ -11,7 +11,8 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, pytree
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.chain import Chain, induce, matrix, on_device, push
+from jaxoff.solvers.backup import on_device
+from jaxoff.solvers.chain import Chain, induce, matrix, push
 from jaxoff.solvers.linear import resolvent
 
 MAX_STEP_LIMIT = 10**9

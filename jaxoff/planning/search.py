@@ -12,7 +12,7 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.planning.lifetime import Lifetime, episode_visits
-from jaxoff.solvers.chain import on_device
+from jaxoff.solvers.backup import on_device
 
 ITERATIONS = 200
 _RATE = 0.5

@@ -11,7 +11,7 @@ from jaxoff.data.policy import read_probabilities, uniform
 from jaxoff.derivatives.outcomes import outcome_variance
 from jaxoff.planning.lifetime import Lifetime
 from jaxoff.planning.search import ITERATIONS, Limits, read_limits, search
-from jaxoff.solvers.chain import on_device
+from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.evaluation import occupancy, state_values, value
 
 INFEASIBLE = "no behavior was found that both keeps to exploration and gives up at most max_loss"

@@ -13,9 +13,11 @@ from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities
 from jaxoff.sampling import graph as graphs
-from jaxoff.solvers.chain import induce, on_device, surely_ends
-from jaxoff.solvers.evaluation import from_start, traps
+from jaxoff.solvers.backup import on_device
+from jaxoff.solvers.chain import induce
 from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.quantity import from_start, traps
+from jaxoff.solvers.reach import surely_ends
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,8 +58,7 @@ def read_request(mdp: MDP, behavior: ArrayLike, step_limit: int | None) -> Reque
     """Check the inputs, and build their graph. Gradients do not flow through samples."""
     check_model(mdp)
     behavior, valid = read_probabilities(behavior, mdp.available, mdp.probability.dtype, "behavior")
-    if step_limit is not None:
-        step_limit = checks.whole_number("step_limit", step_limit, 1)
+    step_limit = checks.limit("step_limit", step_limit)
     mdp, behavior = jax.tree.map(_plain, (mdp, behavior))
     message = "this model was built from invalid traced data; build it outside jit to see why"
     valid &= checks.require(mdp.discount >= 0, message)

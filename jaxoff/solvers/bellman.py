@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.arrays import Array, anywhere, lookup, pytree
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.chain import ending_probability, lookahead
+from jaxoff.solvers.backup import ending_probability, lookahead
 from jaxoff.solvers.ending import ending_policy
 
 

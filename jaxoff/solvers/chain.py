@@ -3,18 +3,17 @@
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, ArrayLike, anywhere, lookup, pytree, scatter
+from jaxoff.data.arrays import Array, anywhere, lookup, pytree, scatter
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import as_probabilities
+from jaxoff.solvers.backup import ending_probability, row_sums
 
-_SHORT, _MANY = 8, 2048  # Sums are unrolled over a short axis of an array with many entries.
 _HUGE = 2**18
 
 
@@ -36,76 +35,6 @@ class Chain:
     discount: Float[Array, ""]
 
 
-def on_device(mdp: MDP) -> MDP:
-    """Put a model in one float width, and keep XLA from folding its arrays at compile time."""
-    dtype = jax.dtypes.canonicalize_dtype(mdp.probability.dtype)
-    mdp = jax.tree.map(lambda x: jnp.asarray(x, dtype if x.dtype.kind == "f" else None), mdp)
-    return jax.lax.optimization_barrier(mdp)
-
-
-def ending_probability(mdp: MDP) -> Float[Array, "S A"]:
-    """Return the probability that each pair's transition terminates."""
-    ends, law = mdp.layout.terminated, mdp.probability
-    total = mdp.layout.per_pair(_row_sums(lambda k: jnp.where(ends[:, k], law[:, k], 0), law.shape))
-    if mdp.pooled is not None:
-        total += mdp.pooled.ending
-    if mdp.background is not None:
-        shared = mdp.background
-        total += jnp.where(shared.terminated[None, None], shared.weight, 0).sum(axis=2)
-    return total
-
-
-def expectation(
-    mdp: MDP,
-    at_cells: Float[Array, "R K"] | Callable[[Any], Array],
-    at_background: Callable[[Array], Array],
-) -> Float[Array, "S A"]:
-    """Average over each pair's outcomes, counting a terminating one as 0.
-
-    `at_cells` may be a function of a column or slice of columns, which spares storing it.
-    `at_background` takes the [B, S] laws to the means under them, as [S, B] or [1, B].
-    """
-    layout = mdp.layout
-
-    def mean(law: Float[Array, "R K"]) -> Float[Array, "S A"]:
-        def term(k: Any) -> Array:
-            later = at_cells(k) if callable(at_cells) else at_cells[:, k]
-            return law[:, k] * jnp.where(layout.terminated[:, k], 0, later)
-
-        return layout.per_pair(_row_sums(term, law.shape))
-
-    total = mean(mdp.probability)
-    if mdp.pooled is not None:
-        total += mdp.pooled.going_on * mean(mdp.pooled.probability).sum(axis=1, keepdims=True)
-    if mdp.background is not None:
-        shared = mdp.background
-        means = jnp.where(shared.terminated[None], 0, at_background(shared.probability))
-        total += (shared.weight * means[:, None]).sum(axis=2)
-    return total
-
-
-def _row_sums(term: Callable[[Any], Array], shape: tuple[int, ...]) -> Float[Array, "R 1"]:
-    """Sum `term(columns)` over each row. XLA fuses an unrolled sum with its gathers."""
-    if shape[1] > _SHORT or shape[0] * shape[1] < _MANY:
-        return term(slice(None)).sum(axis=1, keepdims=True)
-    return functools.reduce(jnp.add, map(term, range(shape[1])))[:, None]
-
-
-def next_values(mdp: MDP, values: Float[Array, " S"]) -> Float[Array, "S A"]:
-    """Return E[v(s') | s, a], where nothing follows a termination."""
-    layout = mdp.layout
-
-    def at_cells(columns: Any) -> Array:
-        return lookup(values, layout.next_state[:, columns])
-
-    return expectation(mdp, at_cells, lambda laws: (laws * values[None]).sum(axis=1)[None])
-
-
-def lookahead(mdp: MDP, values: Float[Array, " S"]) -> Float[Array, "S A"]:
-    """Back up one step: q(s, a) = r(s, a) + discount * E[v(s') | s, a]."""
-    return mdp.reward + mdp.discount * next_values(mdp, values)
-
-
 def induce(mdp: MDP, policy: Float[Array, "S A"] | Int[Array, " S"]) -> Chain:
     """Return the chain of a checked policy."""
     layout, dtype = mdp.layout, mdp.probability.dtype
@@ -124,7 +53,7 @@ def induce(mdp: MDP, policy: Float[Array, "S A"] | Int[Array, " S"]) -> Chain:
         laws = jnp.where(mdp.background.terminated[:, None], 0, mdp.background.probability)
     may_end = _may_end(*jax.lax.stop_gradient((mdp, weight)))
     paid = weight * mdp.reward
-    reward = _row_sums(lambda k: paid[:, k], paid.shape)[:, 0]
+    reward = row_sums(lambda k: paid[:, k], paid.shape)[:, 0]
     spill = layout.spill // mdp.num_actions
     return Chain(next_state, flow, spill, jump, laws, reward, may_end, mdp.discount)
 
@@ -162,11 +91,11 @@ def _row_states(chain: Chain) -> Int[Array, "R 1"]:
 def _per_state(chain: Chain, term: Callable[[tuple], Array]) -> Float[Array, " S"]:
     """Sum `term((rows, columns))` over each state's cells."""
     (size, width), spilled = chain.flow.shape, len(chain.spill)
-    head = _row_sums(lambda k: term((slice(size - spilled), k)), (size - spilled, width))
+    head = row_sums(lambda k: term((slice(size - spilled), k)), (size - spilled, width))
     blocks = head.reshape(len(chain.reward), -1)
-    total = _row_sums(lambda k: blocks[:, k], blocks.shape)[:, 0]
+    total = row_sums(lambda k: blocks[:, k], blocks.shape)[:, 0]
     if spilled:
-        rest = _row_sums(lambda k: term((slice(-spilled, None), k)), (spilled, width))
+        rest = row_sums(lambda k: term((slice(-spilled, None), k)), (spilled, width))
         total = scatter(total, chain.spill, rest[:, 0])
     return total
 
@@ -268,39 +197,3 @@ def _shuffled(next_state: Int[Array, "R S"]) -> Bool[Array, ""]:
 
 def _shared(chain: Chain) -> list[tuple[Array, Array]]:
     return list(zip(chain.jump.T, chain.background, strict=True))
-
-
-def closure(
-    chain: Chain,
-    marked: Bool[Array, " S"],
-    move: Callable[[Chain, Array], Array],
-    moves: ArrayLike = None,
-) -> Bool[Array, " S"]:
-    """Mark every state that `pull` or `push`, up to `moves` times, connects to a marked one."""
-    chain, limit = jax.lax.stop_gradient(chain), len(marked) if moves is None else moves
-
-    def grow(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        marked, count, _ = carry
-        grown = marked | ((move(chain, marked.astype(chain.flow.dtype)) > 0) & (count < limit))
-        return grown, count + 1, anywhere(grown != marked)
-
-    start = marked, 0, anywhere(marked.any() & ~marked.all())
-    return jax.lax.while_loop(lambda carry: carry[2], grow, start)[0]
-
-
-def can_end(chain: Chain) -> Bool[Array, " S"]:
-    """Mark the states from which an episode has some chance of ending."""
-    return closure(chain, chain.may_end | ~(chain.discount >= 1), pull)
-
-
-def surely_ends(chain: Chain) -> Bool[Array, " S"]:
-    """Mark the states from which an episode ends with probability 1."""
-    return ~closure(chain, ~can_end(chain), pull)
-
-
-def reachable(
-    chain: Chain, initial: Float[Array, " S"], moves: int | None = None
-) -> Bool[Array, " S"]:
-    """Mark the states that an episode has some chance of visiting, within `moves` if given."""
-    limit = len(initial) if moves is None else moves
-    return closure(chain, initial > 0, push, jnp.where(chain.discount > 0, limit, 0))

@@ -7,13 +7,14 @@ from jaxtyping import Bool, Float, Int
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, anywhere, kernel, pytree
 from jaxoff.data.mdp import MDP, check_model
+from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.bellman import Bellman, chosen, prepared
-from jaxoff.solvers.chain import induce, on_device
+from jaxoff.solvers.chain import induce
 from jaxoff.solvers.ending import best_action
-from jaxoff.solvers.evaluation import from_start, solved_values
 from jaxoff.solvers.linear import is_direct
 from jaxoff.solvers.modified_iteration import approach
 from jaxoff.solvers.policy_iteration import Search, iterate
+from jaxoff.solvers.quantity import from_start, solved_values
 
 _LOOSEST_DEFAULT = 0.05  # No default tolerance is a larger share of the values than this.
 

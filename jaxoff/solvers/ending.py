@@ -6,7 +6,9 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.arrays import Array, anywhere
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.chain import can_end, ending_probability, induce, next_values
+from jaxoff.solvers.backup import ending_probability, next_values
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.reach import can_end
 
 _FEW_ACTIONS = 16
 

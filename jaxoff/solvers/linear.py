@@ -13,7 +13,8 @@ from jaxoff.data.batching import when_batched
 from jaxoff.data.tiles import tile_size
 from jaxoff.data.tuning import tuning
 from jaxoff.solvers import blocked, dense, krylov, small
-from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying, surely_ends
+from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying
+from jaxoff.solvers.reach import surely_ends
 
 # A solve loses about eps x episode length of relative accuracy. Beyond this it is refused.
 MAX_ROUNDING = 0.01

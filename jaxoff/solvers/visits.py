@@ -7,9 +7,10 @@ from jaxtyping import Float
 from jaxoff.data.arrays import Array, ArrayLike, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import as_probabilities
-from jaxoff.solvers.chain import expectation, induce, on_device
-from jaxoff.solvers.evaluation import evaluated, from_start
+from jaxoff.solvers.backup import expectation, on_device
+from jaxoff.solvers.chain import induce
 from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.quantity import evaluated, from_start
 
 _DIRECT_STATES = 4096  # S solves repay a factorisation for as long as it fits in memory.
 _BLOCK_CELLS = 2**24

@@ -14,7 +14,7 @@ from jaxoff.data.arrays import ArrayLike, concrete
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities
 from jaxoff.estimators.rows import Estimator, sample_mean
-from jaxoff.estimators.unseen import Unseen, check_rule
+from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.methods.method import Method, model_based
 from jaxoff.sampling.request import read_request
 from jaxoff.solvers.control import solve
@@ -82,7 +82,7 @@ def study(
     num_datasets = checks.whole_number("num_datasets", num_datasets, 1)
     if num_datasets > MAX_DATASETS:
         raise ValueError(f"num_datasets is {num_datasets:,}, and the limit is {MAX_DATASETS:,}")
-    check_rule(unseen)
+    checks.one_of("unseen", unseen, *RULES)
     with jax.enable_x64():
         mdp = mdp.astype(np.float64)
         request = read_request(mdp, behavior, step_limit)

@@ -24,9 +24,11 @@ from jaxoff.sampling.graph import Draw, Legend
 from jaxoff.sampling.paths import Paths, checked_capacity, draw_paths
 from jaxoff.sampling.request import Request
 from jaxoff.sampling.tallies import is_sparse, tally_arcs, tally_paths
-from jaxoff.solvers.chain import induce, reachable
-from jaxoff.solvers.evaluation import evaluated, start_value, value
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.evaluation import value
 from jaxoff.solvers.linear import is_direct
+from jaxoff.solvers.quantity import evaluated, start_value
+from jaxoff.solvers.reach import reachable
 from jaxoff.workflows.devices import replicated, spread
 
 
@@ -70,7 +72,7 @@ def make_task(
 ) -> Task:
     """Solve for the truth, raising if the target has no value."""
     mdp = request.mdp
-    horizon = None if horizon is None else checks.whole_number("horizon", horizon, 1)
+    horizon = checks.limit("horizon", horizon)
     truth, states = evaluated(_truth, mdp, target, horizon, "target")
     needed = (np.asarray(states) > 0)[:, None] & (target > 0)
     return Task(

@@ -18,8 +18,8 @@ from jaxoff.intervals.problem import Problem, pose
 from jaxoff.intervals.ranges import episode_returns, step_discount
 from jaxoff.intervals.resampling import resample
 from jaxoff.logs.log import Log
-from jaxoff.solvers.evaluation import traps
 from jaxoff.solvers.linear import is_direct
+from jaxoff.solvers.quantity import traps
 from jaxoff.workflows.chunks import DEFAULT_MEMORY, map_chunks
 from jaxoff.workflows.shared.blocks import Index, map_blocks
 from jaxoff.workflows.shared.padding import grown, padded_counts

@@ -7,9 +7,9 @@ import jax
 import numpy as np
 
 from jaxoff.data import checks
+from jaxoff.data.arrays import fetched
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import uniform
-from jaxoff.intervals.problem import fetched
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.reading import Columns

@@ -1,0 +1,84 @@
+"""Expectations over each pair's outcomes, shared mass included."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Float
+
+from jaxoff.data.arrays import Array, lookup
+from jaxoff.data.mdp import MDP
+
+_SHORT, _MANY = 8, 2048  # Sums are unrolled over a short axis of an array with many entries.
+
+
+def on_device(mdp: MDP) -> MDP:
+    """Put a model in one float width, and keep XLA from folding its arrays at compile time."""
+    dtype = jax.dtypes.canonicalize_dtype(mdp.probability.dtype)
+    mdp = jax.tree.map(lambda x: jnp.asarray(x, dtype if x.dtype.kind == "f" else None), mdp)
+    return jax.lax.optimization_barrier(mdp)
+
+
+def ending_probability(mdp: MDP) -> Float[Array, "S A"]:
+    """Return the probability that each pair's transition terminates."""
+    ends, law = mdp.layout.terminated, mdp.probability
+    total = mdp.layout.per_pair(row_sums(lambda k: jnp.where(ends[:, k], law[:, k], 0), law.shape))
+    if mdp.pooled is not None:
+        total += mdp.pooled.ending
+    if mdp.background is not None:
+        shared = mdp.background
+        total += jnp.where(shared.terminated[None, None], shared.weight, 0).sum(axis=2)
+    return total
+
+
+def expectation(
+    mdp: MDP,
+    at_cells: Float[Array, "R K"] | Callable[[Any], Array],
+    at_background: Callable[[Array], Array],
+) -> Float[Array, "S A"]:
+    """Average over each pair's outcomes, counting a terminating one as 0.
+
+    `at_cells` may be a function of a column or slice of columns, which spares storing it.
+    `at_background` takes the [B, S] laws to the means under them, as [S, B] or [1, B].
+    """
+    layout = mdp.layout
+
+    def mean(law: Float[Array, "R K"]) -> Float[Array, "S A"]:
+        def term(k: Any) -> Array:
+            later = at_cells(k) if callable(at_cells) else at_cells[:, k]
+            return law[:, k] * jnp.where(layout.terminated[:, k], 0, later)
+
+        return layout.per_pair(row_sums(term, law.shape))
+
+    total = mean(mdp.probability)
+    if mdp.pooled is not None:
+        total += mdp.pooled.going_on * mean(mdp.pooled.probability).sum(axis=1, keepdims=True)
+    if mdp.background is not None:
+        shared = mdp.background
+        means = jnp.where(shared.terminated[None], 0, at_background(shared.probability))
+        total += (shared.weight * means[:, None]).sum(axis=2)
+    return total
+
+
+def row_sums(term: Callable[[Any], Array], shape: tuple[int, ...]) -> Float[Array, "R 1"]:
+    """Sum `term(columns)` over each row. XLA fuses an unrolled sum with its gathers."""
+    if shape[1] > _SHORT or shape[0] * shape[1] < _MANY:
+        return term(slice(None)).sum(axis=1, keepdims=True)
+    return functools.reduce(jnp.add, map(term, range(shape[1])))[:, None]
+
+
+def next_values(mdp: MDP, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    """Return E[v(s') | s, a], where nothing follows a termination."""
+    layout = mdp.layout
+
+    def at_cells(columns: Any) -> Array:
+        return lookup(values, layout.next_state[:, columns])
+
+    return expectation(mdp, at_cells, lambda laws: (laws * values[None]).sum(axis=1)[None])
+
+
+def lookahead(mdp: MDP, values: Float[Array, " S"]) -> Float[Array, "S A"]:
+    """Back up one step: q(s, a) = r(s, a) + discount * E[v(s') | s, a]."""
+    return mdp.reward + mdp.discount * next_values(mdp, values)
