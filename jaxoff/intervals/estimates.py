@@ -16,7 +16,7 @@ from jaxoff.intervals.clusters import Weights, locate, scores
 from jaxoff.intervals.fits import fit
 from jaxoff.intervals.problem import Problem, pose
 from jaxoff.intervals.ranges import episode_returns, step_discount
-from jaxoff.intervals.resampling import resample
+from jaxoff.intervals.resampling import prepare, resample
 from jaxoff.solvers.evaluation import value
 
 
@@ -117,8 +117,7 @@ def _interval(
     if draws is None:
         spread = sandwich(problem, point.terms, *settings)
     else:
-        stacks = map(xp.stack, (policies, logged, [each.released for each in fits]))
-        values = fetched(resample(*draws, problem, steps, *stacks))
+        values = fetched(resample(*draws, prepare(problem, steps, fits)))
         errors = values[:, 0] - values[:, 1:].sum(axis=1) - point.value
         spread = percentiles(problem, point.terms, errors, *settings)
     interval = assemble(problem, first, other, spread, confidence)

@@ -1,67 +1,161 @@
-"""Re-estimates values with random weights on the clusters."""
+"""Re-estimates values with random weights on the clusters.
 
-import dataclasses
+The weights are exponential, as in the Bayesian bootstrap. Unlike draws with replacement, they
+never lose a pair or an exit. A model that can be solved stays so, and all resamples share one
+`Support`.
+"""
+
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float, PRNGKeyArray
+import numpy as np
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from jaxoff.data.arrays import Array, kernel, lookup, scatter
-from jaxoff.data.counts import Counts, Tally
-from jaxoff.estimators.model import estimate
+from jaxoff.data.arrays import Array, kernel, lookup, namespace, pytree, scatter
+from jaxoff.intervals import refits
 from jaxoff.intervals.clusters import Steps
-from jaxoff.intervals.loops import release
-from jaxoff.intervals.problem import Problem, frequencies, split
-from jaxoff.solvers.quantity import evaluated, start_value
+from jaxoff.intervals.fits import Fit
+from jaxoff.intervals.problem import Problem
+from jaxoff.intervals.refits import Target
+from jaxoff.intervals.sums import roomy, stored
+from jaxoff.intervals.support import Support, outcomes, support
+from jaxoff.sampling import bits
+
+_CPU_LANES = 16  # XLA's CPU scatters slow down tenfold on longer vectors.
+
+
+@pytree
+class Resampling:
+    """What all resamples of M policies share.
+
+    Attributes:
+        support: The log, arranged.
+        targets: The policies that have to be solved, stacked.
+        reward: The point estimate's rewards.
+        initial: Its start distribution.
+        discount: Its discount.
+        clusters: Each cluster's sum of rewards, and its number of episodes.
+        column: Each policy's place among the targets, or -1 if it is worth the mean return.
+        solved: Whether each policy has a point estimate.
+        horizon: The number of steps that count, if limited.
+    """
+
+    support: Support
+    targets: Target
+    reward: Float[Array, " P"]
+    initial: Float[Array, " S"]
+    discount: Float[Array, ""]
+    clusters: Float[Array, "2 N+1"]
+    column: Int[Array, " M"]
+    solved: Bool[Array, " M"]
+    horizon: int | None = jax.tree.static()
+
+    @property
+    def bytes_each(self) -> int:
+        """About how much memory one resample takes."""
+        states, links = len(self.initial), self.support.flows.size
+        solver = 2 * states**2 if states <= refits.MAX_DIRECT else 16 * states
+        floats = self.clusters.shape[1] + links + 12 * len(self.reward) + solver
+        return floats * self.reward.dtype.itemsize
+
+
+def prepare(problem: Problem, steps: Steps, fits: Sequence[Fit]) -> Resampling:
+    """Do the work that does not depend on the weights."""
+    xp, model = namespace(problem, steps, fits), problem.model
+    whole = xp is np and _is_whole(problem, steps)
+    plain = np.array([whole and x.logged.all() and not x.released.any() for x in fits])
+    others = [x for x, easy in zip(fits, plain, strict=True) if not easy] or fits[:1]
+    used = xp.stack([x.policy > 0 for x in others]).any(axis=0)
+    arranged = support(problem, steps, used, xp.stack([_jumps(problem, x) for x in others]).any())
+    targets = [_target(problem, arranged, x) for x in others]
+    nothing = np.zeros(roomy(len(steps.owner) + 2), problem.dtype)
+    earned = scatter(nothing, steps.cluster + 1, steps.reward)
+    return Resampling(
+        arranged,
+        jax.tree.map(lambda *xs: xp.stack(xs), *targets),
+        lookup(model.pair_reward.ravel(), arranged.pairs),
+        model.initial,
+        model.discount,
+        xp.stack([earned, scatter(nothing, steps.owner + 1, 1)]),
+        np.where(plain, -1, np.cumsum(~plain) - 1),
+        xp.isfinite(xp.stack([x.point.value for x in fits])),
+        problem.horizon,
+    )
+
+
+def _is_whole(problem: Problem, steps: Steps) -> bool:
+    """Tell whether the logged behavior's value is the episodes' mean return, under any weights.
+
+    It is if nothing is discounted or given, and each episode is a path from its start to its end.
+    The weighted counts then solve the equations of the occupancy.
+    """
+    given = problem.known_reward or problem.known_initial or problem.horizon is not None
+    if given or problem.model.discount != 1 or (steps.cluster == len(steps.owner)).any():
+        return False
+    kind, successor = (x[steps.bin] for x in outcomes(problem))
+    firsts = np.flatnonzero(np.roll(kind, 1))
+    if (kind > 1).any() or not kind[-1] or len(firsts) != len(steps.first):
+        return False
+    state, cluster = np.roll(successor, 1), np.roll(steps.cluster, 1)
+    state[firsts], cluster[firsts] = steps.first, steps.owner
+    joined = state == steps.pair // problem.counts.num_actions
+    return bool((joined & (cluster == steps.cluster)).all())
+
+
+def _jumps(problem: Problem, fit: Fit) -> Bool[Array, ""]:
+    """Tell whether a policy reaches a pair that takes the whole dataset's row."""
+    shared = problem.model.background
+    assert shared is not None
+    takes = fit.released | (shared.weight.sum(axis=2) > 0)
+    return (takes & (fit.solved.slopes.occupancy > 0)).any()
+
+
+def _target(problem: Problem, arranged: Support, fit: Fit) -> Target:
+    xp = namespace(problem, fit)
+    logged = fit.logged & (problem.counts.visits.sum(axis=1) > 0)
+    policy, released = (lookup(x.ravel(), arranged.pairs) for x in (fit.policy, fit.released))
+    # A policy without a value reaches nothing, so that no time goes into solving for it.
+    occupancy = xp.where(xp.isfinite(fit.point.value), fit.solved.slopes.occupancy.sum(axis=1), 0)
+    logged = lookup(logged, arranged.states)
+    return Target(policy * arranged.listed, logged, released, fit.solved.values, occupancy)
 
 
 @kernel()
-def resample(
-    key: PRNGKeyArray,
-    numbers: Array,
-    problem: Problem,
-    steps: Steps,
-    policies: Float[Array, "M S A"],
-    logged: Bool[Array, "M S"],
-    released: Bool[Array, "M S A"],
-) -> Float[Array, "B M"]:
-    """Return the policies' values in each of the resamples with these `numbers`.
+def resample(key: PRNGKeyArray, numbers: Array, shared: Resampling) -> Float[Array, "B M"]:
+    """Return the policies' values in each of the resamples with these `numbers`."""
+    shared, size = jax.lax.optimization_barrier(shared), len(numbers)
+    lanes = min(size, _CPU_LANES) if jax.default_backend() == "cpu" else size
 
-    The weights are exponential, as in the Bayesian bootstrap. Unlike draws with replacement,
-    they never lose a pair or an exit, so a model that can be solved stays so.
-    """
-    model, size = problem.model, len(steps.owner)
-    reward = model.pair_reward if problem.known_reward else None
-    initial = model.initial if problem.known_initial else None
+    def run(numbers: Array) -> Float[Array, "B M"]:
+        return _values(shared, stored(weights(key, numbers, shared.clusters.shape[1])))
 
-    def one(number: Array) -> Array:
-        weight = jax.random.exponential(jax.random.fold_in(key, number), (size,), problem.dtype)
-        counts = _reweighted(problem, steps, jnp.pad(weight, (0, 1)))
-        mdp, behavior = estimate(counts, model.discount, reward, initial), frequencies(counts)
-
-        def value(each: tuple[Array, Array]) -> Array:
-            freed = release(mdp, counts, each[1])
-            return evaluated(start_value, freed, each[0], problem.horizon)
-
-        return jax.lax.map(
-            value, (jnp.where(logged[..., None], behavior[None], policies), released)
-        )
-
-    return jax.vmap(one)(numbers)
+    groups = jnp.resize(numbers, (-(-size // lanes), lanes))
+    return jax.lax.map(run, groups).reshape(groups.size, -1)[:size]
 
 
-def _reweighted(problem: Problem, steps: Steps, weight: Float[Array, " N+1"]) -> Counts:
-    """Return counts and sums of rewards, which are all that a model needs, under these weights."""
-    counts, each = problem.counts, lookup(weight, steps.cluster)
-    empty = jnp.zeros_like(problem.bins.count)
-    totals = (
-        split(counts.layout, scatter(empty, steps.bin, x)) for x in (each, each * steps.reward)
-    )
-    olds: tuple[Tally, ...] = counts.cells, counts.stopped, counts.censored
-    cells, stopped, censored = (
-        dataclasses.replace(old, count=count, sum=total)
-        for old, count, total in zip(olds, *totals, strict=True)
-    )
-    started = lookup(weight, steps.owner) * (steps.first >= 0)
-    starts = scatter(jnp.zeros_like(counts.starts), jnp.maximum(steps.first, 0), started)
-    return Counts(counts.layout, cells, stopped, censored, starts, counts.valid)
+def weights(key: PRNGKeyArray, numbers: Array, size: int) -> Float[Array, "N+1 B"]:
+    """Return a row of zeros, then each cluster's positive weight in each resample."""
+    drawn = bits.substreams(bits.split(bits.seed(key), numbers), size).high
+    # A weight needs few digits, and float32 keeps the table in cache and its logarithm vectorised.
+    uniform = ((drawn >> 9).astype(np.int32).astype(np.float32) + 0.5) * 2.0**-23
+    return jnp.where(jnp.arange(size)[:, None] > 0, -jnp.log(uniform), 0)
+
+
+def _values(shared: Resampling, table: Float[Array, "N+1 B"]) -> Float[Array, "B M"]:
+    def weight(cluster: Array) -> Array:
+        return lookup(table, cluster).astype(shared.reward.dtype)
+
+    arranged, initial = shared.support, shared.initial[:, None]
+    models = refits.refit(arranged, weight, shared.reward)
+    if arranged.starts is not None:
+        starts = arranged.starts.total(weight)
+        initial = starts / starts.sum(axis=0, keepdims=True)
+
+    def value(target: Target) -> Float[Array, " B"]:
+        chains = refits.induce(arranged, weight, models, target, shared.discount)
+        return refits.start_values(chains, initial, target, shared.horizon)
+
+    earned, episodes = jnp.matmul(shared.clusters, table.astype(initial.dtype), precision="highest")
+    found = jnp.vstack([jax.lax.map(value, shared.targets), earned / episodes])
+    return jnp.where(shared.solved[:, None], found[shared.column], jnp.nan).T

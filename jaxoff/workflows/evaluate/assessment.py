@@ -16,9 +16,8 @@ from jaxoff.intervals.fits import Fit, fit
 from jaxoff.intervals.loops import release
 from jaxoff.intervals.problem import Problem, pose
 from jaxoff.intervals.ranges import episode_returns, step_discount
-from jaxoff.intervals.resampling import resample
+from jaxoff.intervals.resampling import prepare, resample
 from jaxoff.logs.log import Log
-from jaxoff.solvers.linear import is_direct
 from jaxoff.solvers.quantity import traps
 from jaxoff.workflows.chunks import DEFAULT_MEMORY, map_chunks
 from jaxoff.workflows.shared.blocks import Index, map_blocks
@@ -117,8 +116,7 @@ def assess(
         summed = _scores(log, place, problem, list(fits.values()))
         values = None
         if resamples:
-            rest = fits, np.stack(list(omitted.values())), resamples, seed
-            values = _resamples(log, place, problem, *rest)
+            values = _resamples(log, place, problem, list(fits.values()), resamples, seed)
     dependent = log.episodes.cluster is not None
     return Assessment(problem, fits, summed, values, returns, dependent, confidence)
 
@@ -189,22 +187,12 @@ def _scores(log: Log, place: np.ndarray, problem: Problem, fits: list[Fit]) -> S
 
 
 def _resamples(
-    log: Log,
-    place: np.ndarray,
-    problem: Problem,
-    fits: Mapping[str, Fit],
-    logged: np.ndarray,
-    number: int,
-    seed: int,
+    log: Log, place: np.ndarray, problem: Problem, fits: list[Fit], number: int, seed: int
 ) -> Float[np.ndarray, "M B"]:
-    policies = np.stack([each.policy for each in fits.values()])
-    released = np.stack([each.released for each in fits.values()])
-    steps = locate(log.episodes, place[log.cell], problem)
-    key, data = jax.random.key(seed), jax.device_put((problem, steps, policies, logged, released))
-    states, cells = problem.counts.num_states, problem.model.probability.size
-    size = 8 * (4 * len(steps.bin) + 24 * cells + 4 * states**2 * is_direct(states, cells))
+    shared = jax.device_put(prepare(problem, locate(log.episodes, place[log.cell], problem), fits))
+    key, size = jax.random.key(seed), shared.bytes_each
     return map_chunks(
-        lambda numbers: resample(key, numbers, *data),
+        lambda numbers: resample(key, numbers, shared),
         number,
         bytes_each=size,
         memory=max(size, DEFAULT_MEMORY),

@@ -1,0 +1,199 @@
+"""A policy's value in the models of B reweighted logs at once.
+
+The rules are those of `estimate` with pooling, then `release` and `induce`, written for sums over
+pairs so that no resample builds a table of cells.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Bool, Float
+
+from jaxoff.data.arrays import Array, divide, lookup, pytree, scatter
+from jaxoff.intervals.sums import Sums, stored
+from jaxoff.intervals.support import Support
+from jaxoff.solvers import dense, krylov
+from jaxoff.solvers.linear import MAX_ROUNDING
+
+# An iterative solve stops at this share of the residual that the point estimate's values leave.
+TOLERANCE = 1e-8
+MAX_DIRECT = 128
+# Takes R clusters to their [R, B] weights.
+Weight = Callable[[Array], Array]
+
+
+@pytree
+class Target:
+    """A policy on the listed pairs, and what its point estimate found.
+
+    Attributes:
+        policy: Its probabilities.
+        logged: The pairs whose probability is their logged frequency instead.
+        released: The pairs that take the whole dataset's row.
+        values: The value of each state.
+        occupancy: The expected discounted visits to each state.
+    """
+
+    policy: Float[Array, " P"]
+    logged: Bool[Array, " P"]
+    released: Bool[Array, " P"]
+    values: Float[Array, " S"]
+    occupancy: Float[Array, " S"]
+
+
+class Models(NamedTuple):
+    """The estimates that all policies share.
+
+    Attributes:
+        reward: Each pair's mean reward.
+        frequency: Its share of its state's steps.
+        own: The probability that a unit of weight on one of its continuing steps stands for.
+        pooled: The same in its state's law of successors.
+        borrowed: The mass that it takes from that law, or failing that from the dataset's.
+        stranded: The states that show no successor.
+        going_on: The share of all steps that do not end.
+        arrivals: The dataset's law of successors.
+    """
+
+    reward: Float[Array, "P B"]
+    frequency: Float[Array, "P B"]
+    own: Float[Array, "P B"]
+    pooled: Float[Array, "P B"]
+    borrowed: Float[Array, "P B"]
+    stranded: Bool[Array, "S B"]
+    going_on: Float[Array, "1 B"]
+    arrivals: Float[Array, "S B"]
+
+
+class Chains(NamedTuple):
+    """B chains as in `solvers.chain`, with the discount taken into `flow` and `jump`."""
+
+    links: Sums
+    flow: Float[Array, "K R B"]
+    jump: Float[Array, "S B"]
+    background: Float[Array, "S B"]
+    reward: Float[Array, "S B"]
+
+
+def refit(support: Support, weight: Weight, reward: Float[Array, " P"]) -> Models:
+    """Estimate a model for each column of weights. `reward` is used where rewards are known."""
+    per_state = functools.partial(_per_state, support)
+    spread = functools.partial(lookup, index=support.states)
+    continued, ended, censored, stopped = (each.total(weight) for each in support.steps)
+    known = continued + ended + censored
+    visits, shown = known + stopped, jnp.where(continued > 0, continued + censored, 0)
+    growth, state_shown, state_visits = divide(shown, continued), *map(per_state, (shown, visits))
+    state_going_on, overall = _pooled(per_state(continued + censored), per_state(known), 1)
+    mean = reward[:, None]
+    if support.rewards is not None:
+        paid = support.rewards.total(lambda cluster, r: weight(cluster) * r[:, None])
+        state_mean = _pooled(per_state(paid), state_visits, 0)[0]
+        mean = jnp.where(visits > 0, divide(paid, visits), spread(state_mean))
+    arrivals = _weighted(support.arrivals, weight, growth)
+    arrivals += arrivals.sum(axis=0, keepdims=True) == 0
+    unshown = jnp.where(continued > 0, 0, censored)
+    return Models(
+        reward=mean,
+        frequency=divide(visits, spread(state_visits)),
+        own=divide(growth, known),
+        pooled=growth * spread(divide(1, state_shown)),
+        borrowed=jnp.where(known > 0, divide(unshown, known), spread(state_going_on)),
+        stranded=state_shown == 0,
+        going_on=overall,
+        arrivals=arrivals / arrivals.sum(axis=0, keepdims=True),
+    )
+
+
+def _per_state(support: Support, x: Float[Array, "P B"]) -> Float[Array, "S B"]:
+    return scatter(jnp.zeros((support.links.size, x.shape[1]), x.dtype), support.states, x)
+
+
+def _pooled(total: Array, steps: Array, default: float) -> tuple[Array, Array]:
+    """Return each state's mean, which without steps is the whole log's, and the whole log's."""
+    whole, all_steps = total.sum(axis=0, keepdims=True), steps.sum(axis=0, keepdims=True)
+    overall = jnp.where(all_steps > 0, divide(whole, all_steps), default)
+    return jnp.where(steps > 0, divide(total, steps), overall), overall
+
+
+def _weighted(sums: Sums, weight: Weight, factor: Float[Array, "P B"]) -> Array:
+    factor = stored(factor)
+    return sums.total(lambda cluster, pair: weight(cluster) * lookup(factor, pair))
+
+
+def induce(
+    support: Support, weight: Weight, models: Models, target: Target, discount: Array
+) -> Chains:
+    """Return the chains that a policy makes of the models."""
+    policy = jnp.where(target.logged[:, None], models.frequency, target.policy[:, None])
+    kept = jnp.where(target.released[:, None], 0, policy)
+    borrowed, released, reward = (
+        _per_state(support, x)
+        for x in (kept * models.borrowed, policy - kept, policy * models.reward)
+    )
+    factor = kept * models.own + lookup(borrowed, support.states) * models.pooled
+    flow = _weighted(support.flows, weight, discount * factor)
+    flow = flow.reshape(*support.links.columns[0].shape, -1)
+    jump = discount * (borrowed * models.stranded + released * models.going_on)
+    return Chains(support.links, flow, jump, models.arrivals, reward)
+
+
+def start_values(
+    chains: Chains, initial: Float[Array, "S B"], target: Target, horizon: int | None
+) -> Float[Array, " B"]:
+    """Return the value of each chain, or NaN where it cannot be solved."""
+    if horizon is not None:
+        values = jax.lax.fori_loop(
+            0, horizon, lambda _, v: chains.reward + _pull(chains, v), 0 * chains.reward
+        )
+        return (initial * values).sum(axis=0)
+    # States that the policy does not reach may be traps, and keep the point estimate's values.
+    reached = target.occupancy[:, None] > 0
+
+    def residual(values: Array) -> Float[Array, "S B"]:
+        return jnp.where(reached, chains.reward + _pull(chains, values) - values, 0)
+
+    values = jnp.broadcast_to(target.values[:, None], chains.reward.shape)
+    solve = _factorised if len(reached) <= MAX_DIRECT else _iterated
+    values += solve(chains, reached, residual(values))
+    # What is left moves the value by occupancy x residual, and the occupancy is nearly known.
+    value = (initial * values + target.occupancy[:, None] * residual(values)).sum(axis=0)
+    # A weight can make an exit so rare that the system is singular but for rounding.
+    largest, pay = (jnp.abs(x).max(axis=0) for x in (values * reached, chains.reward))
+    return jnp.where(largest * jnp.finfo(value.dtype).eps <= MAX_ROUNDING * pay, value, jnp.nan)
+
+
+def _pull(chains: Chains, values: Float[Array, "S B"]) -> Float[Array, "S B"]:
+    along = chains.links.total(lambda to, flow: flow * lookup(values, to), chains.flow)
+    return along + chains.jump * (chains.background * values).sum(axis=0, keepdims=True)
+
+
+def _factorised(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[Array, "S B"]:
+    index = chains.links.group[None] * len(rhs) + chains.links.columns[0]
+
+    def solve(flow: Array, jump: Array, background: Array, rhs: Array) -> Float[Array, " S"]:
+        return dense.solve(dense.factorise(_system, (index, reached, flow, jump, background)), rhs)
+
+    return jax.vmap(solve, -1, -1)(chains.flow, chains.jump, chains.background, rhs)
+
+
+def _system(parts: tuple[Array, ...]) -> Float[Array, "S S"]:
+    index, reached, flow, jump, background = parts
+    moves = scatter((jump[:, None] * background[None]).ravel(), index, flow)
+    return jnp.eye(len(jump), dtype=flow.dtype) - reached * moves.reshape(len(jump), -1)
+
+
+def _iterated(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[Array, "S B"]:
+    """Solve all chains as one system. They are so alike that they share their search's steps."""
+
+    def system(flat: Array) -> Array:
+        values = flat.reshape(rhs.shape)
+        return (values - jnp.where(reached, _pull(chains, values), 0)).ravel()
+
+    links = chains.links
+    staying = links.total(lambda to, flow: flow * (to == links.group)[:, None], chains.flow)
+    diagonal = jnp.maximum(1 - reached * staying, jnp.finfo(rhs.dtype).eps).ravel()
+    options = {"norm": krylov.max_norm, "diagonal": diagonal, "tolerance": TOLERANCE}
+    return krylov.solve(system, rhs.ravel(), **options).reshape(rhs.shape)

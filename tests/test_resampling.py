@@ -1,0 +1,149 @@
+"""Each resample, against the general estimator and solver on the same reweighted counts."""
+
+import dataclasses
+
+import jax
+import numpy as np
+import pytest
+from scipy import stats
+
+import jaxoff as jo
+from jaxoff.data.counts import Tally
+from jaxoff.data.tally import count_cells
+from jaxoff.intervals.clusters import locate
+from jaxoff.intervals.fits import fit
+from jaxoff.intervals.loops import release
+from jaxoff.intervals.problem import frequencies, pose
+from jaxoff.intervals.refits import Chains, Target, start_values
+from jaxoff.intervals.resampling import prepare, resample, weights
+from jaxoff.intervals.sums import Sums
+from tests.helpers import logged
+
+KEY, NUMBERS = jax.random.key(3), np.arange(4, dtype=np.uint32)
+
+
+def ragged(states, episodes, whole=False):
+    """Return episodes so sparse that some pairs and states have no data, or none on successors."""
+    random, rows, boundaries = np.random.default_rng(0), [], [0]
+    for _ in range(episodes):
+        state, kind = random.integers(states // 2), 9
+        while kind > (1 if whole else 4):
+            after, kind = (
+                (state + random.choice([-2, -1, 1, 2, 3])) % (states - 1),
+                random.integers(16),
+            )
+            # Some episodes are cut off on entering the last state, which has no data.
+            after = states - 1 if kind == 4 and not whole else after
+            shown = -1 if kind in (2, 3) and not whole else after
+            reward = random.normal(state / states) * (random.random() < 0.7)
+            action = random.choice(3, p=[0.7, 0.2, 0.1])
+            rows.append((state, action, reward, shown, kind < 2, kind == 2 and not whole))
+            state = after
+        boundaries.append(len(rows))
+    columns = list(map(np.array, zip(*rows, strict=True)))
+    first, available = columns[0][boundaries[:-1]], np.ones((states, 3), bool)
+    first[1] = first[1] if whole else -1
+    cluster = np.arange(episodes) % (episodes // 2)
+    rest = np.array(boundaries), first, available, np.False_, np.True_
+    return dataclasses.replace(jo.Episodes(*columns, *rest), cluster=cluster)
+
+
+def posed(data, discount, policy=None, **known):
+    """Fit a policy that follows the log in every third state, and the logged behavior."""
+    counts, cell = count_cells(data)
+    problem, size = pose(counts, discount, **known), data.num_states
+    follows = (np.arange(size) % 3 == 0) & (policy is None)
+    policy = np.random.default_rng(1).dirichlet([1] * 3, size) if policy is None else policy
+    fits = [fit(problem, policy, x, np.array([-1.0, 1.0])) for x in (follows, np.ones(size, bool))]
+    return problem, locate(data, cell, problem), fits
+
+
+def refitted(data, weight, each, discount, horizon=None, **known):
+    counts, cell = count_cells(data)
+    weight = weight[np.arange(data.num_episodes) if data.cluster is None else data.cluster]
+    steps, pair = Tally.of(weight[data.episode], data.reward), data.state * data.num_actions
+    stopped, censored = (
+        steps.gathered(np.where(x, pair + data.action, data.available.size), data.available.shape)
+        for x in (data.stopped, data.censored)
+    )
+    starts = np.bincount(data.initial_state + 1, weight, data.num_states + 1)[1:]
+    cells = steps.gathered(cell, counts.cells.count.shape)
+    counts = jo.Counts(counts.layout, cells, stopped, censored, starts, np.True_)
+    model = release(jo.estimate(counts, discount, **known), counts, each.released)
+    policy = np.where(each.logged[:, None], frequencies(counts), each.policy)
+    return jo.value(model, policy, horizon=horizon)
+
+
+def assert_refits(data, discount, policy=None, **known):
+    problem, steps, fits = posed(data, discount, policy, **known)
+    shared = prepare(problem, steps, fits)
+    table = np.asarray(weights(KEY, NUMBERS, data.num_episodes + 1), float)[1:]
+    expected = [[refitted(data, w, x, discount, **known) for x in fits] for w in table.T]
+    assert np.std(expected, axis=0).min() > 1e-3
+    np.testing.assert_allclose(resample(KEY, NUMBERS, shared), expected, rtol=1e-9)
+    return shared, fits
+
+
+@pytest.mark.parametrize("discount", [0.9, 1.0])
+@pytest.mark.parametrize(("states", "episodes"), [(24, 10), (140, 100)], ids=["LU", "iterative"])
+def test_resamples_follow_every_rule_of_the_estimator(x64, states, episodes, discount):
+    data = ragged(states, episodes)
+    _, (first, _) = assert_refits(data, discount)
+    model, used = jo.estimate(jo.count(data), discount), first.solved.slopes.occupancy > 0
+    assert all(np.any(x * used) for x in (model.pooled.going_on, model.background.weight[..., 0]))
+
+
+def test_known_rewards_and_starts_and_a_horizon(x64):
+    known = {"reward": np.arange(72.0).reshape(24, 3) % 5, "initial": np.full(24, 1 / 24)}
+    assert_refits(ragged(24, 10), 0.9, horizon=4, **known)
+
+
+def test_only_whole_episodes_make_the_logged_value_their_mean_return(x64):
+    data = ragged(24, 10, whole=True)
+    assert assert_refits(data, 1.0)[0].column.tolist() == [0, -1]
+    elsewhere = dataclasses.replace(data, next_state=np.roll(data.next_state, 1))
+    other_start = dataclasses.replace(data, initial_state=data.initial_state[::-1])
+    for case in (elsewhere, other_start):
+        assert prepare(*posed(case, 1.0)).column.tolist() == [0, 1]
+    assert prepare(*posed(data, 0.99)).column.tolist() == [0, 1]
+
+
+def test_a_loop_that_was_released_stays_so(x64):
+    ends = [(0, 0, reward, 0, "terminated") for reward in range(4)]
+    data = logged([*ends, (0, 0, 1, 1, ""), (1, 0, 0, 1, ""), (1, 1, 3, 0, "terminated")], 2, 2)
+    _, (first, _) = assert_refits(data, 1.0, np.array([[1.0, 0], [1, 0]]))
+    assert first.released[1, 0]
+
+
+def test_weights_are_positive_exponential_and_independent():
+    table = np.asarray(weights(KEY, np.arange(300, dtype=np.uint32), 301))
+    assert not table[0].any()
+    assert table[1:].min() > 0
+    assert stats.kstest(table[1:].ravel(), "expon").pvalue > 0.01
+    for x in (table[1:], table[1:].T):
+        assert abs(np.corrcoef(x) - np.eye(300)).max() < 0.35
+        assert x.mean(axis=0).std() == pytest.approx(300**-0.5, rel=0.15)
+
+
+def test_traced_and_padded_logs_give_the_same_resamples(dtype):
+    data = ragged(24, 10)
+    problem, steps, fits = posed(data, 0.9)
+    names = ("state", "action", "reward", "next_state", "terminated", "stopped")
+    padded = dataclasses.replace(
+        data, **{x: np.pad(getattr(data, x), (0, 5), "edge") for x in names}
+    )
+    inputs = problem, locate(padded, count_cells(padded)[1], problem), fits
+    batch = jax.tree.map(lambda x: np.stack([x, x]), inputs)
+    found = jax.jit(jax.vmap(lambda x: resample(KEY, NUMBERS, prepare(*x))))(batch)
+    assert found.dtype == dtype
+    with jax.enable_x64():
+        expected = resample(KEY, NUMBERS, prepare(problem, steps, fits))
+    np.testing.assert_allclose(found[1], expected, rtol=0, atol=100 * np.finfo(dtype).eps)
+
+
+@pytest.mark.parametrize(("exit_chance", "value"), [(0.25, 4), (2e-16, np.nan)])
+def test_a_chain_that_is_singular_but_for_rounding_has_no_value(x64, exit_chance, value):
+    one, links = np.ones((1, 1)), Sums(np.zeros(1, int), (np.zeros((1, 1), int),), 1)
+    chains = Chains(links, (1 - exit_chance) * one[None], 0 * one, one, one)
+    target = Target(None, None, None, one[0], one[0])
+    np.testing.assert_allclose(jax.jit(start_values)(chains, one, target, None), value)
