@@ -1,3 +1,5 @@
+import tracemalloc
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +36,32 @@ def test_both_constructors_keep_the_tables(seed):
     for mdp in (dense, sparse):
         np.testing.assert_allclose(mdp.to_dense(), transition, atol=1e-15)
         np.testing.assert_allclose(mdp.reward, (transition * reward).sum(-1), atol=1e-14)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_shuffled_repeated_and_impossible_entries_keep_their_law(seed):
+    random = np.random.default_rng(seed)
+    state = random.permutation(np.repeat(range(3), [60, 8, 2]))
+    after, reward, ends = random.integers(3, size=(3, 70))
+    weight = random.random(70) * ((random.random(70) < 0.8) | (state == 2))
+    weight /= np.bincount(state, weight)[state]
+    mdp = jo.MDP.from_edges(state, 0 * state, after, weight, reward, 0.9, 0, ends == 0)
+    expected, found = np.zeros((2, 3, 3, 3, 2))
+    np.add.at(expected, (state, after, reward, 1 * (ends == 0)), weight)
+    layout, paid = mdp.layout, mdp.cell_reward.astype(int)
+    cells = layout.cell_pair, layout.next_state, paid, 1 * layout.terminated
+    np.add.at(found, cells, mdp.probability)
+    np.testing.assert_allclose(found, expected)
+    assert np.count_nonzero(mdp.probability) == np.count_nonzero(expected)
+
+
+def test_building_from_edges_takes_a_few_times_the_models_memory():
+    build = jo.envs.gridworld  # Importing it takes memory too.
+    tracemalloc.start()
+    size = sum(x.nbytes for x in jax.tree.leaves(build(150)))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 4.5 * size
 
 
 def test_entries_merge_only_if_reward_and_termination_agree():

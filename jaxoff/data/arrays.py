@@ -120,8 +120,27 @@ def sort_order(keys: Sequence[Int[Array, " N"]], sizes: Sequence[int]) -> Int[Ar
     if not concrete(keys):
         return jnp.lexsort(keys[::-1])
     # One packed key sorts several times faster than `lexsort`.
-    packed = np.ravel_multi_index(tuple(np.asarray(key, np.intp) for key in keys), tuple(sizes))
-    return np.argsort(packed, kind="stable")
+    packed = np.array(keys[0], np.int64)
+    for key, size in zip(keys[1:], sizes[1:], strict=True):
+        packed *= size
+        packed += np.asarray(key)
+    return stable_order(packed)
+
+
+def stable_order(keys: Int[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
+    """Return the order that sorts integers and keeps equal ones as they came."""
+    if (keys[1:] >= keys[:-1]).all():
+        return np.arange(len(keys))
+    bits = len(keys).bit_length()
+    if keys.min() < 0 or int(keys.max()).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    # Sorting values is several times faster than `argsort`, so each key carries its position.
+    packed = keys.astype(np.int64)
+    packed <<= bits
+    packed |= np.arange(len(keys), dtype=np.int32)
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
 
 
 @jax.custom_batching.custom_vmap

@@ -128,9 +128,8 @@ def sparse(
     valid &= checks.in_range("action", action, num_actions)
     valid &= checks.in_range("next_state", next_state, num_states)
     valid &= checks.non_negative("probability", probability) & checks.finite("reward", reward)
-    # Traced indices that failed are flagged above, and must still not reach out of bounds.
-    state, next_state = (cast(x.clip(0, num_states - 1), np.int32) for x in (state, next_state))
-    pair = state * num_actions + cast(action.clip(0, num_actions - 1), np.int32)
+    pair = _index(state, num_states) * num_actions + _index(action, num_actions)
+    next_state = _index(next_state, num_states)
 
     shape = (num_states, num_actions)
     available = scatter(np.zeros(num_states * num_actions, bool), pair, True, "set").reshape(shape)
@@ -175,6 +174,11 @@ def _size(name: str, given: int | None, *indices: Array) -> int:
     return max(0, *(int(index.max()) for index in indices)) + 1
 
 
+def _index(x: Array, size: int) -> Array:
+    """Narrow checked indices. Traced ones that failed must still not reach out of bounds."""
+    return cast(x if concrete(x) else x.clip(0, size - 1), np.int32)
+
+
 def _normalised(
     pair: Array, probability: Array, available: Array, given: np.dtype
 ) -> tuple[Array, Bool[Array, ""]]:
@@ -193,13 +197,18 @@ def _merged(
 ) -> tuple[tuple[Array, Array, Array], Array, Array]:
     """Drop impossible entries, and add up those that agree in everything but probability."""
     order = sort_order(outcomes, [available.size, len(available), 2])
-    if not run_starts(*(key[order] for key in outcomes)).all():
-        order = np.lexsort((reward, *outcomes[::-1]))
-    order = order[probability[order] > 0]
-    starts = np.flatnonzero(run_starts(*(key[order] for key in (*outcomes, reward))))
-    kept = order[starts]
-    pair, next_state, terminated = (key[kept] for key in outcomes)
-    return (pair, next_state, terminated), np.add.reduceat(probability[order], starts), reward[kept]
+    order = order[(probability > 0)[order]]
+    starts = run_starts(*(key[order] for key in outcomes))
+    # Only outcomes that repeat, which are usually few, have to be ordered by reward and added up.
+    repeats = np.flatnonzero(~starts | ~np.roll(starts, -1))
+    entries = order[repeats]
+    order[repeats] = entries = entries[np.lexsort((reward[entries], starts[repeats].cumsum()))]
+    starts[repeats] |= run_starts(reward[entries])
+    order, heads = order[starts], np.flatnonzero(starts[repeats])
+    merged, dropped = probability[order], heads - np.arange(len(heads))
+    merged[repeats[heads] - dropped] = np.add.reduceat(probability[entries], heads)
+    pair, next_state, terminated = (key[order] for key in outcomes)
+    return (pair, next_state, terminated), merged, reward[order]
 
 
 def _cells(

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jaxtyping import Int, Shaped
 
-from jaxoff.data.arrays import run_starts
+from jaxoff.data.arrays import run_starts, stable_order
 
 BLOCK = 2**16  # Temporaries of this many entries stay in the cache.
 
@@ -87,17 +87,3 @@ def _by_sorting(values: Int[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
     codes = np.empty(len(values), np.int32)
     codes[order] = starts.cumsum(dtype=np.int32) - 1
     return ordered[starts], codes
-
-
-def stable_order(keys: Int[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
-    """Return the order that sorts integers and keeps equal ones as they came."""
-    bits = len(keys).bit_length()
-    if keys.min() < 0 or int(keys.max()).bit_length() + bits > 63:
-        return np.argsort(keys, kind="stable")
-    # Sorting values is several times faster than `argsort`, so each key carries its position.
-    packed = keys.astype(np.int64)
-    packed <<= bits
-    packed |= np.arange(len(keys), dtype=np.int32)
-    packed.sort()
-    packed &= (1 << bits) - 1
-    return packed

@@ -135,22 +135,30 @@ def pack(
     width, num_spills = (width, 0) if width else _shape(sizes, capacity, len(pair))
     num_cells = (num_pairs + num_spills) * width
     check_cells(num_cells)
-
-    order = sort_order([pair], [num_pairs + 1])
-    ranks = np.arange(len(pair), dtype=np.int32) - run_heads(run_starts(lookup(pair, order)))
-    rank = scatter(xp.zeros_like(pair), order, ranks, "set")
-    spills = xp.maximum(sizes - 1, 0) // width
-    first_spill = xp.append(num_pairs + xp.cumsum(spills) - spills, 0)
-    row = xp.where(rank < width, pair, lookup(first_spill, pair) + rank // width - 1)
-    fits = (pair < num_pairs) & (row < num_pairs + num_spills)
-    cell = xp.where(fits, row * width + rank % width, num_cells).astype(np.int32)
-
+    cell = _place(pair, sizes, width, num_cells)
     owners = xp.arange(num_pairs + num_spills + 1, dtype=np.int32) % num_pairs
     owners = scatter(owners, cell // width, pair, "set")
     spare = xp.repeat(owners // available.shape[1], width)
     successors = scatter(spare, cell, next_state, "set").reshape(-1, width)[:-1]
     ends = scatter(xp.zeros(len(spare), bool), cell, terminated, "set").reshape(-1, width)[:-1]
     return Packing(Layout(successors, ends, owners[num_pairs:-1], available), cell)
+
+
+def _place(pair: Array, sizes: Int[Array, " P"], width: int, num_cells: int) -> Int[Array, " E"]:
+    """Fill each pair's own row in the outcomes' order, and then its rows after the first P."""
+    xp, rank = namespace(pair), _ranks(pair, sizes)
+    spilled = xp.maximum(sizes - 1, 0) // width * width
+    first_spilled = len(sizes) * width + spilled.cumsum(dtype=np.int32) - spilled
+    start = lookup(xp.pad(first_spilled - width, (0, 1)), pair)
+    cell = xp.where(rank < width, pair * width, start) + rank
+    return xp.where((pair < len(sizes)) & (cell < num_cells), cell, num_cells)
+
+
+def _ranks(pair: Int[Array, " E"], sizes: Int[Array, " P"]) -> Int[Array, " E"]:
+    """Count the earlier outcomes of each outcome's pair."""
+    xp, order = namespace(pair), sort_order([pair], [len(sizes) + 1])
+    position = scatter(xp.zeros_like(pair), order, xp.arange(len(pair), dtype=np.int32), "set")
+    return position - lookup(xp.pad(sizes.cumsum(dtype=np.int32), (1, 0)), pair)
 
 
 def _shape(sizes: Int[Array, " P"], capacity: int | None, num_outcomes: int) -> tuple[int, int]:

@@ -113,12 +113,11 @@ def gridworld(
         ):
             raise ValueError(f"pit {(row, column)} is off the grid, or on its start or goal")
         prize[row * width + column] = -1
-    state, action, turn = np.meshgrid(
-        np.flatnonzero(prize == 0), range(4), [0, 1, 3], indexing="ij"
-    )
-    down, right = np.array([[-1, 0, 1, 0], [0, 1, 0, -1]])[:, (action + turn) % 4]
-    row = np.clip(state // width + down, 0, height - 1)
-    next_state = row * width + np.clip(state % width + right, 0, width - 1)
+    state = np.flatnonzero(prize == 0).astype(np.int32)[:, None, None]
+    action, turn = np.arange(4, dtype=np.int8)[:, None], np.array([0, 1, 3])
+    down, right = np.int8([[-1, 0, 1, 0], [0, 1, 0, -1]])[:, (action + turn) % 4]
+    next_state = np.clip(state // width + down, 0, height - 1) * width
+    next_state += np.clip(state % width + right, 0, width - 1)
     probability, reward = namespace(slip).where(turn == 0, 1 - slip, slip / 2), prize[next_state]
     return _from_grid(state, action, next_state, probability, reward, discount, reward != 0)
 

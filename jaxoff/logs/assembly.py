@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import run_starts
-from jaxoff.data.distinct import distinct, stable_order
+from jaxoff.data.arrays import run_starts, stable_order
+from jaxoff.data.distinct import distinct
 from jaxoff.data.episodes import Episodes
 from jaxoff.logs.labels import Coded, Label, renumbered, unite
 from jaxoff.logs.log import Log, all_available
