@@ -8,12 +8,12 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
-from jaxoff.data.counts import Tally
+from jaxoff.data.counts import Tally, frequencies
 from jaxoff.data.tally import count_cells
 from jaxoff.intervals.clusters import locate
 from jaxoff.intervals.fits import fit
 from jaxoff.intervals.loops import release
-from jaxoff.intervals.problem import frequencies, pose
+from jaxoff.intervals.problem import pose
 from jaxoff.intervals.refits import Chains, Target, start_values
 from jaxoff.intervals.resampling import prepare, resample, weights
 from jaxoff.intervals.sums import Sums

@@ -7,13 +7,15 @@ import scipy.sparse.linalg
 
 import jaxoff as jo
 from experiments.benchmarks.timing import compare
+from jaxoff.intervals import resampling
+from jaxoff.workflows.evaluate.assessment import assess
 
 RESAMPLES = 1000
 
 
-def scipy_bootstrap(episodes, policy):
-    """Resample with exponential weights, as jaxoff does. Unseen pairs take their state's row."""
-    states, actions, size = *policy.shape, episodes.num_episodes
+def scipy_bootstrap(episodes, policy, weights):
+    """Return the value under each set of weights. Unseen pairs take their state's row."""
+    states, actions = policy.shape
     pair = episodes.state.astype(np.int64) * actions + episodes.action
     keys, cell = np.unique(pair * states + episodes.next_state, return_inverse=True)
     tallies = scipy.sparse.csr_matrix((np.ones(len(cell)), (cell, episodes.episode)))
@@ -26,9 +28,8 @@ def scipy_bootstrap(episodes, policy):
     matrix = scipy.sparse.csr_matrix((np.ones(len(links)), np.divmod(links, states)), (states,) * 2)
     system = scipy.sparse.linalg.LinearOperator(matrix.shape, lambda v: v - matrix @ v, dtype=float)
     chosen, borrowed = policy.ravel()[cell_pair], unseen[cell_state]
-    random, values, results = np.random.default_rng(0), None, []
-    for _ in range(RESAMPLES):
-        weight = random.standard_exponential(size)
+    values, results = None, []
+    for weight in weights:
         count = tallies @ weight
         totals = (np.bincount(index, count)[index] for index in (cell_pair, cell_state))
         flow = count * (chosen / next(totals) + borrowed / next(totals))
@@ -37,7 +38,16 @@ def scipy_bootstrap(episodes, policy):
         values, failed = scipy.sparse.linalg.bicgstab(system, reward, values, rtol=1e-12)
         assert not failed
         results.append(weight @ values[episodes.initial_state] / weight.sum())
-    return np.std(results)
+    return results
+
+
+def check_accuracy(episodes, policy):
+    """On the same weights, both must find the same values."""
+    with jax.enable_x64():
+        ours = assess(jo.logs.read(episodes), {"expert": policy}, 1, bootstrap=32).resamples[0]
+        table = resampling.weights(jax.random.key(0), np.arange(32), episodes.num_episodes + 1)
+    theirs = scipy_bootstrap(episodes, policy, np.asarray(table, float)[1:].T)
+    np.testing.assert_allclose(ours, theirs, rtol=1e-11)
 
 
 def rows():
@@ -50,9 +60,12 @@ def rows():
         last["ours"] = jo.evaluate(episodes, expert, discount=1, bootstrap=RESAMPLES).stderr
 
     def theirs():
-        last["theirs"] = scipy_bootstrap(episodes, expert)
+        random = np.random.default_rng(0)
+        weights = (random.standard_exponential(episodes.num_episodes) for _ in range(RESAMPLES))
+        last["theirs"] = np.std(scipy_bootstrap(episodes, expert, weights))
 
     job = "`evaluate` with 1,000 bootstrap resamples of 17,000 ICU-Sepsis episodes"
-    yield compare(job, ours, "NumPy and SciPy loop", theirs, repeats=1)
+    yield compare(job, ours, "NumPy and SciPy loop", theirs, repeats=3)
+    check_accuracy(episodes, expert)
     # jaxoff adds the variance of pairs that one episode alone shows, which resampling cannot see.
     assert 0.9 < last["ours"] / last["theirs"] < 2, last

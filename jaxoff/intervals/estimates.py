@@ -73,8 +73,8 @@ def bootstrap(
 ) -> Interval:
     """Like `delta_method`, but measure the error between clusters by refitting the model.
 
-    Each resample gives every episode or cluster an exponential weight. All are one batch, so
-    memory grows with their number times the steps; `jo.evaluate` works through them in chunks.
+    Each resample gives every episode or cluster an exponential weight. On an accelerator all are
+    one batch, so memory grows with their number times the steps; `jo.evaluate` works in chunks.
 
     >>> table = dict(episode=range(4), state=[0] * 4, action=[0] * 4, reward=[0, 0, 0, 4])
     >>> episodes = jo.logs.read(table, ends="terminated").episodes

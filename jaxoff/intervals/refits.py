@@ -55,7 +55,7 @@ class Models(NamedTuple):
         borrowed: The mass that it takes from that law, or failing that from the dataset's.
         stranded: The states that show no successor.
         going_on: The share of all steps that do not end.
-        arrivals: The dataset's law of successors.
+        arrivals: The dataset's law of successors, if any policy needs it.
     """
 
     reward: Float[Array, "P B"]
@@ -65,7 +65,7 @@ class Models(NamedTuple):
     borrowed: Float[Array, "P B"]
     stranded: Bool[Array, "S B"]
     going_on: Float[Array, "1 B"]
-    arrivals: Float[Array, "S B"]
+    arrivals: Float[Array, "S B"] | None
 
 
 class Chains(NamedTuple):
@@ -74,7 +74,7 @@ class Chains(NamedTuple):
     links: Sums
     flow: Float[Array, "K R B"]
     jump: Float[Array, "S B"]
-    background: Float[Array, "S B"]
+    background: Float[Array, "S B"] | None
     reward: Float[Array, "S B"]
 
 
@@ -85,15 +85,14 @@ def refit(support: Support, weight: Weight, reward: Float[Array, " P"]) -> Model
     continued, ended, censored, stopped = (each.total(weight) for each in support.steps)
     known = continued + ended + censored
     visits, shown = known + stopped, jnp.where(continued > 0, continued + censored, 0)
-    growth, state_shown, state_visits = divide(shown, continued), *map(per_state, (shown, visits))
+    growth = divide(shown, continued)
+    state_shown, state_visits = per_state(shown), per_state(visits)
     state_going_on, overall = _pooled(per_state(continued + censored), per_state(known), 1)
     mean = reward[:, None]
     if support.rewards is not None:
         paid = support.rewards.total(lambda cluster, r: weight(cluster) * r[:, None])
         state_mean = _pooled(per_state(paid), state_visits, 0)[0]
         mean = jnp.where(visits > 0, divide(paid, visits), spread(state_mean))
-    arrivals = _weighted(support.arrivals, weight, growth)
-    arrivals += arrivals.sum(axis=0, keepdims=True) == 0
     unshown = jnp.where(continued > 0, 0, censored)
     return Models(
         reward=mean,
@@ -103,7 +102,7 @@ def refit(support: Support, weight: Weight, reward: Float[Array, " P"]) -> Model
         borrowed=jnp.where(known > 0, divide(unshown, known), spread(state_going_on)),
         stranded=state_shown == 0,
         going_on=overall,
-        arrivals=arrivals / arrivals.sum(axis=0, keepdims=True),
+        arrivals=support.arrivals and _law(_weighted(support.arrivals, weight, growth)),
     )
 
 
@@ -116,6 +115,11 @@ def _pooled(total: Array, steps: Array, default: float) -> tuple[Array, Array]:
     whole, all_steps = total.sum(axis=0, keepdims=True), steps.sum(axis=0, keepdims=True)
     overall = jnp.where(all_steps > 0, divide(whole, all_steps), default)
     return jnp.where(steps > 0, divide(total, steps), overall), overall
+
+
+def _law(counts: Float[Array, "S B"]) -> Float[Array, "S B"]:
+    counts += counts.sum(axis=0, keepdims=True) == 0
+    return counts / counts.sum(axis=0, keepdims=True)
 
 
 def _weighted(sums: Sums, weight: Weight, factor: Float[Array, "P B"]) -> Array:
@@ -167,6 +171,8 @@ def start_values(
 
 def _pull(chains: Chains, values: Float[Array, "S B"]) -> Float[Array, "S B"]:
     along = chains.links.total(lambda to, flow: flow * lookup(values, to), chains.flow)
+    if chains.background is None:
+        return along
     return along + chains.jump * (chains.background * values).sum(axis=0, keepdims=True)
 
 
@@ -181,8 +187,10 @@ def _factorised(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Floa
 
 def _system(parts: tuple[Array, ...]) -> Float[Array, "S S"]:
     index, reached, flow, jump, background = parts
-    moves = scatter((jump[:, None] * background[None]).ravel(), index, flow)
-    return jnp.eye(len(jump), dtype=flow.dtype) - reached * moves.reshape(len(jump), -1)
+    moves = scatter(jnp.zeros(len(jump) ** 2, flow.dtype), index, flow).reshape(len(jump), -1)
+    if background is not None:
+        moves += jump[:, None] * background[None]
+    return jnp.eye(len(jump), dtype=flow.dtype) - reached * moves
 
 
 def _iterated(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[Array, "S B"]:
@@ -195,5 +203,5 @@ def _iterated(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[
     links = chains.links
     staying = links.total(lambda to, flow: flow * (to == links.group)[:, None], chains.flow)
     diagonal = jnp.maximum(1 - reached * staying, jnp.finfo(rhs.dtype).eps).ravel()
-    options = {"norm": krylov.max_norm, "diagonal": diagonal, "tolerance": TOLERANCE}
-    return krylov.solve(system, rhs.ravel(), **options).reshape(rhs.shape)
+    solve = functools.partial(krylov.solve, norm=krylov.max_norm, tolerance=TOLERANCE)
+    return solve(system, rhs.ravel(), diagonal=diagonal).reshape(rhs.shape)

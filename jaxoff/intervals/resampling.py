@@ -35,9 +35,10 @@ class Resampling:
         reward: The point estimate's rewards.
         initial: Its start distribution.
         discount: Its discount.
-        clusters: Each cluster's sum of rewards, and its number of episodes.
+        clusters: Each cluster's sum of rewards and number of episodes, if a policy needs them.
         column: Each policy's place among the targets, or -1 if it is worth the mean return.
         solved: Whether each policy has a point estimate.
+        num_weights: The rows of a table of weights, some of them spare.
         horizon: The number of steps that count, if limited.
     """
 
@@ -46,17 +47,19 @@ class Resampling:
     reward: Float[Array, " P"]
     initial: Float[Array, " S"]
     discount: Float[Array, ""]
-    clusters: Float[Array, "2 N+1"]
+    clusters: Float[Array, "2 N+1"] | None
     column: Int[Array, " M"]
     solved: Bool[Array, " M"]
+    num_weights: int = jax.tree.static()
     horizon: int | None = jax.tree.static()
 
     @property
     def bytes_each(self) -> int:
         """About how much memory one resample takes."""
-        states, links = len(self.initial), self.support.flows.size
+        states, flows = len(self.initial), self.support.flows
+        rows = max(len(x.group) for x in (flows, *self.support.steps))
         solver = 2 * states**2 if states <= refits.MAX_DIRECT else 16 * states
-        floats = self.clusters.shape[1] + links + 12 * len(self.reward) + solver
+        floats = self.num_weights + rows + flows.size + 6 * len(self.reward) + solver
         return floats * self.reward.dtype.itemsize
 
 
@@ -69,17 +72,17 @@ def prepare(problem: Problem, steps: Steps, fits: Sequence[Fit]) -> Resampling:
     used = xp.stack([x.policy > 0 for x in others]).any(axis=0)
     arranged = support(problem, steps, used, xp.stack([_jumps(problem, x) for x in others]).any())
     targets = [_target(problem, arranged, x) for x in others]
-    nothing = np.zeros(roomy(len(steps.owner) + 2), problem.dtype)
-    earned = scatter(nothing, steps.cluster + 1, steps.reward)
+    size = roomy(len(steps.owner) + 1)
     return Resampling(
         arranged,
         jax.tree.map(lambda *xs: xp.stack(xs), *targets),
         lookup(model.pair_reward.ravel(), arranged.pairs),
         model.initial,
         model.discount,
-        xp.stack([earned, scatter(nothing, steps.owner + 1, 1)]),
+        _returns(steps, size) if plain.any() else None,
         np.where(plain, -1, np.cumsum(~plain) - 1),
         xp.isfinite(xp.stack([x.point.value for x in fits])),
+        size,
         problem.horizon,
     )
 
@@ -101,6 +104,12 @@ def _is_whole(problem: Problem, steps: Steps) -> bool:
     state[firsts], cluster[firsts] = steps.first, steps.owner
     joined = state == steps.pair // problem.counts.num_actions
     return bool((joined & (cluster == steps.cluster)).all())
+
+
+def _returns(steps: Steps, size: int) -> Float[Array, "2 N+1"]:
+    nothing = np.zeros(size, steps.reward.dtype)
+    earned = scatter(nothing, steps.cluster + 1, steps.reward)
+    return np.stack([earned, scatter(nothing, steps.owner + 1, 1)])
 
 
 def _jumps(problem: Problem, fit: Fit) -> Bool[Array, ""]:
@@ -128,7 +137,7 @@ def resample(key: PRNGKeyArray, numbers: Array, shared: Resampling) -> Float[Arr
     lanes = min(size, _CPU_LANES) if jax.default_backend() == "cpu" else size
 
     def run(numbers: Array) -> Float[Array, "B M"]:
-        return _values(shared, stored(weights(key, numbers, shared.clusters.shape[1])))
+        return _values(shared, stored(weights(key, numbers, shared.num_weights)))
 
     groups = jnp.resize(numbers, (-(-size // lanes), lanes))
     return jax.lax.map(run, groups).reshape(groups.size, -1)[:size]
@@ -153,9 +162,15 @@ def _values(shared: Resampling, table: Float[Array, "N+1 B"]) -> Float[Array, "B
         initial = starts / starts.sum(axis=0, keepdims=True)
 
     def value(target: Target) -> Float[Array, " B"]:
-        chains = refits.induce(arranged, weight, models, target, shared.discount)
+        # A zero that XLA cannot foresee keeps it from storing each step's weight before the loop.
+        zero = (target.policy[0] < 0).astype(np.int32)
+        chains = refits.induce(
+            arranged, lambda x: weight(x + zero), models, target, shared.discount
+        )
         return refits.start_values(chains, initial, target, shared.horizon)
 
-    earned, episodes = jnp.matmul(shared.clusters, table.astype(initial.dtype), precision="highest")
-    found = jnp.vstack([jax.lax.map(value, shared.targets), earned / episodes])
+    found = jax.lax.map(value, shared.targets)
+    if shared.clusters is not None:
+        sums = jnp.matmul(shared.clusters, table.astype(found.dtype), precision="highest")
+        found = jnp.vstack([found, sums[0] / sums[1]])
     return jnp.where(shared.solved[:, None], found[shared.column], jnp.nan).T

@@ -4,6 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxoff.data.arrays import Array, cast, concrete, lookup, namespace, possible, pytree, scatter
+from jaxoff.data.distinct import distinct
 from jaxoff.intervals.clusters import Steps
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.sums import Sums, roomy
@@ -36,12 +37,12 @@ class Support:
     starts: Sums | None
     links: Sums
     flows: Sums
-    arrivals: Sums
+    arrivals: Sums | None
 
 
 def support(problem: Problem, steps: Steps, used: Bool[Array, "S A"], jumps: Array) -> Support:
     """Arrange a log for policies with these `used` pairs; `jumps` if they need its whole row."""
-    layout, xp = problem.counts.layout, namespace(problem, steps, used, jumps)
+    layout, xp = problem.counts.layout, namespace(problem, steps, used)
     pairs, listed, number = _listed(used | (problem.counts.visits > 0))
     size, real = layout.num_states, steps.cluster < len(steps.owner)
     cluster, pair = cast(steps.cluster + 1, np.int32), lookup(number, steps.pair * real)
@@ -49,11 +50,13 @@ def support(problem: Problem, steps: Steps, used: Bool[Array, "S A"], jumps: Arr
     kinds = [real & (kind == each) for each in range(4)]
     links, place = _links(problem)
     place = lookup(place, xp.where(kinds[0], steps.bin, 0))
-    rewards = starts = None
+    rewards = starts = arrivals = None
     if not problem.known_reward:
         rewards = Sums.of(pair, len(pairs), real & (steps.reward != 0), cluster, steps.reward)
     if not problem.known_initial:
         starts = Sums.of(steps.first, size, steps.first >= 0, cast(steps.owner + 1, np.int32))
+    if not concrete(jumps) or jumps:
+        arrivals = Sums.of(successor, size, kinds[0], cluster, pair)
     return Support(
         pairs,
         listed,
@@ -63,14 +66,14 @@ def support(problem: Problem, steps: Steps, used: Bool[Array, "S A"], jumps: Arr
         starts,
         links,
         Sums.of(place, links.columns[0].size, kinds[0], cluster, pair),
-        Sums.of(successor, size, kinds[0] & jumps, cluster, pair),
+        arrivals,
     )
 
 
 def outcomes(problem: Problem) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
     """Return each bin's kind, numbered as in `Support.steps`, and its successor if it has one."""
     layout, xp = problem.counts.layout, namespace(problem)
-    unshown = np.repeat(np.int8([3, 2]), layout.available.size)
+    unshown = np.repeat(np.array([3, 2], np.int8), layout.available.size)
     kind = xp.concatenate([layout.terminated.ravel().astype(np.int8), unshown])
     return kind, xp.pad(layout.next_state.ravel(), (0, len(unshown)))
 
@@ -90,7 +93,7 @@ def _links(problem: Problem) -> tuple[Sums, Int[Array, " R*K"]]:
     state = lookup(layout.pair, cells // layout.next_state.shape[1]) // layout.num_actions
     successor, link = lookup(layout.next_state.ravel(), cells), np.arange(len(cells))
     if xp is np:
-        keys, link = np.unique(state.astype(np.int64) * size + successor, return_inverse=True)
+        keys, link = distinct(state.astype(np.int64) * size + successor)
         state, successor = np.divmod(keys, size)
     number = np.arange(1, len(state) + 1)
     links = Sums.of(state, size, number > 0, cast(successor, np.int32), number)
