@@ -115,7 +115,7 @@ def gridworld(
         prize[row * width + column] = -1
     state = np.flatnonzero(prize == 0).astype(np.int32)[:, None, None]
     action, turn = np.arange(4, dtype=np.int8)[:, None], np.array([0, 1, 3])
-    down, right = np.int8([[-1, 0, 1, 0], [0, 1, 0, -1]])[:, (action + turn) % 4]
+    down, right = np.array([[-1, 0, 1, 0], [0, 1, 0, -1]], np.int8)[:, (action + turn) % 4]
     next_state = np.clip(state // width + down, 0, height - 1) * width
     next_state += np.clip(state % width + right, 0, width - 1)
     probability, reward = namespace(slip).where(turn == 0, 1 - slip, slip / 2), prize[next_state]
