@@ -66,7 +66,7 @@ class Layout:
 
     def per_pair(self, x: Shaped[Array, "R K"], reduction: Reduction = "add") -> Array:
         """Reduce over each pair's cells, to shape [S, A]."""
-        rows = getattr(x, "sum" if reduction == "add" else reduction)(axis=1)
+        rows = _row_sums(x) if reduction == "add" else getattr(x, reduction)(axis=1)
         size = self.available.size
         if self.spill.size:
             rows = scatter(rows[:size], self.spill, rows[size:], reduction)
@@ -90,6 +90,13 @@ class Layout:
             raise ValueError(f"a dense array of shape {shape} has more than {MAX_CELLS:,} entries")
         index = self.cell_pair * self.num_states + self.next_state
         return scatter(xp.zeros(math.prod(shape), x.dtype), index, x).reshape(shape)
+
+
+def _row_sums(x: Shaped[Array, "R K"]) -> Shaped[Array, " R"]:
+    # NumPy is several times slower along a short last axis than from column to column.
+    if isinstance(x, np.ndarray) and x.dtype.kind == "f" and x.shape[1] < 8:
+        return sum(x[:, k] for k in range(x.shape[1]))
+    return x.sum(axis=1)
 
 
 @pytree

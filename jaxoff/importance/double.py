@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup
 from jaxoff.data.episodes import cluster_of, pairs
+from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, check_like, with_discount
 from jaxoff.data.tally import find_cells, recount
 from jaxoff.estimators.model import estimate
@@ -16,12 +17,16 @@ from jaxoff.solvers.backup import ending_probability, next_values
 from jaxoff.solvers.chain import induce, pull
 from jaxoff.solvers.quantity import solved_values
 
+Cells = tuple[Layout, Int[Array, " T"]]
+_FOLDS = 2
+_CAUSE = "episodes were cut off and the model has no value to finish them with, or " + OVERFLOW
+
 
 def doubly_robust(
     weights: Weights,
     model: MDP | None = None,
     *,
-    num_folds: int = 2,
+    num_folds: int = _FOLDS,
     reward: ArrayLike = None,
     initial: ArrayLike = None,
 ) -> Estimate:
@@ -56,23 +61,32 @@ def doubly_robust(
             checks.finite("reward", known)
         return _doubly_robust(*read_initial(weights, initial), model, known, num_folds)
 
-    cause = "episodes were cut off and the model has no value to finish them with, or " + OVERFLOW
-    return checked(compute, cause, weights)
+    return checked(compute, _CAUSE, weights)
+
+
+def doubly_robust_on(weights: Weights, cells: Cells, reward: Array | None) -> Estimate:
+    """Return `doubly_robust` for a caller who knows each step's cell, which spares a sort."""
+    return checked(_doubly_robust, _CAUSE, weights, None, None, reward, _FOLDS, cells)
 
 
 @kernel("num_folds")
 def _doubly_robust(
-    weights: Weights, initial: Array | None, model: MDP | None, reward: Array | None, num_folds: int
+    weights: Weights,
+    initial: Array | None,
+    model: MDP | None,
+    reward: Array | None,
+    num_folds: int,
+    cells: Cells | None = None,
 ) -> Estimate:
     episodes, dtype = weights.episodes, weights.decay.dtype
     if model is not None:
         start, errors, solved = _errors(weights, model, initial)
     else:
-        cells, fold = find_cells(episodes), cluster_of(episodes) % num_folds
+        located, fold = cells or find_cells(episodes), cluster_of(episodes) % num_folds
 
         def fitted(found: tuple[Array, Array, Array], index: Array) -> tuple[tuple, None]:
             own = fold == index
-            others = recount(episodes, *cells, (~own).astype(dtype))
+            others = recount(episodes, *located, (~own).astype(dtype))
             model = estimate(others, weights.discount, reward, 0)
             start, errors, solved = _errors(weights, model, initial)
             errors = jnp.where(jnp.append(own, False)[episodes.episode], errors, found[1])

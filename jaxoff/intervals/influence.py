@@ -52,7 +52,7 @@ def _of_samples(problem: Problem, slopes: Slopes) -> tuple[Array, Array]:
     """A row is the chance of going on, from all steps not stopped, times a law of successors."""
     counts, layout, bins = problem.counts, problem.counts.layout, problem.bins
     xp, per_cell = namespace(problem, slopes), layout.per_cell
-    known, continued = _known_and_continued(problem)
+    known, continued = problem.known, problem.continued
     going_on = divide(continued + counts.censored.count, known)
     if_going_on = divide(slopes.onward, going_on)
     went_on, ended = divide(if_going_on - slopes.onward, known), divide(-slopes.onward, known)
@@ -65,17 +65,10 @@ def _of_samples(problem: Problem, slopes: Slopes) -> tuple[Array, Array]:
     return outcome + problem.per_bin(reward) * excess, reward
 
 
-def _known_and_continued(problem: Problem) -> tuple[Array, Array]:
-    """Count each pair's steps that show whether they went on, and those that show where to."""
-    counts, layout = problem.counts, problem.counts.layout
-    continued = layout.per_pair(counts.cells.count * ~layout.terminated)
-    return counts.outcomes + counts.censored.count, continued
-
-
 def sample_sizes(problem: Problem) -> Float[Array, "S A"]:
     """Return 1 over the largest weight that a step has in each pair's estimate."""
     counts, xp = problem.counts, namespace(problem)
-    known, continued = _known_and_continued(problem)
+    known, continued = problem.known, problem.continued
     shown = xp.where(continued > 0, divide(continued, continued + counts.censored.count), 1)
     return xp.where(known > 0, known * shown, counts.visits)
 

@@ -28,6 +28,8 @@ class Problem:
         counts: The data, with counts as floats.
         bins: The same tallies, end to end.
         within: Each pair's sum of squared distances of rewards from the mean of their bin.
+        known: Each pair's steps that show whether they went on.
+        continued: Those that show where to.
         model: The estimate.
         reward_range: The stated bounds on a reward, infinite where none is stated.
         return_range: The bounds on a return from any step on that follow from what is stated.
@@ -39,6 +41,8 @@ class Problem:
     counts: Counts
     bins: Tally
     within: Float[Array, "S A"]
+    known: Float[Array, "S A"]
+    continued: Float[Array, "S A"]
     model: MDP
     reward_range: Float[Array, " 2"]
     return_range: Float[Array, " 2"]
@@ -99,8 +103,10 @@ def pose(
     )
     returns = _tightened(returns, rewards, model.discount, horizon)
     counts, bins = _binned(dataclasses.replace(fetched(counts), layout=model.layout), dtype)
-    known = reward is not None, initial is not None
-    return Problem(counts, bins, _within(counts, bins), model, rewards, returns, *known, horizon)
+    continued = counts.layout.per_pair(counts.cells.count * ~counts.layout.terminated)
+    sums = _within(counts, bins), counts.outcomes + counts.censored.count, continued
+    given = reward is not None, initial is not None
+    return Problem(counts, bins, *sums, model, rewards, returns, *given, horizon)
 
 
 def _binned(counts: Counts, dtype: np.dtype) -> tuple[Counts, Tally]:

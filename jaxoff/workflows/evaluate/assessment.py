@@ -6,9 +6,10 @@ from typing import Any, TypeAlias
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxoff.data import checks
+from jaxoff.data.distinct import take
 from jaxoff.data.episodes import Episodes
 from jaxoff.intervals.assembly import Interval, assemble, percentiles, sandwich
 from jaxoff.intervals.clusters import Scores, Weights, locate, scores
@@ -34,6 +35,7 @@ class Assessment:
 
     Attributes:
         problem: The counts and their model.
+        cell: Each step's flat cell among them.
         fits: Each policy's fit by name, with the logged behavior's last, under `LOGGED`.
         scores: Each cluster's part of their errors.
         resamples: Their values in each bootstrap resample, if any were asked for.
@@ -43,6 +45,7 @@ class Assessment:
     """
 
     problem: Problem
+    cell: Int[np.ndarray, " T"]
     fits: Mapping[str, Fit]
     scores: Scores
     resamples: Float[np.ndarray, "M B"] | None
@@ -101,7 +104,7 @@ def assess(
     if LOGGED in policies:
         raise ValueError(f"the name {LOGGED!r} stands for the logged behavior; choose another")
     with jax.enable_x64():
-        problem, place = _posed(log, discount, known)
+        problem, cell = _posed(log, discount, known)
         tables = {name: grown(x, problem.counts.num_states) for name, x in policies.items()}
         tables[LOGGED] = np.zeros(problem.model.available.shape)
         omitted = {name: ~table.any(axis=1) for name, table in tables.items()}
@@ -113,12 +116,12 @@ def assess(
             if not follow_logged:
                 _refuse_gaps(log, fits[name].reached.sum(axis=1) * omitted[name], who)
             _refuse_failure(log, problem, fits[name], who)
-        summed = _scores(log, place, problem, list(fits.values()))
+        summed = _scores(log, cell, problem, list(fits.values()))
         values = None
         if resamples:
-            values = _resamples(log, place, problem, list(fits.values()), resamples, seed)
+            values = _resamples(log, cell, problem, list(fits.values()), resamples, seed)
     dependent = log.episodes.cluster is not None
-    return Assessment(problem, fits, summed, values, returns, dependent, confidence)
+    return Assessment(problem, cell, fits, summed, values, returns, dependent, confidence)
 
 
 def read_resamples(bootstrap: object) -> int:
@@ -132,13 +135,13 @@ def read_resamples(bootstrap: object) -> int:
 
 
 def _posed(log: Log, discount: float, known: dict[str, Any]) -> tuple[Problem, np.ndarray]:
-    """Return the padded problem, and the place in it of each of the log's cells."""
+    """Return the padded problem, and each step's flat cell in it."""
     counts, place = padded_counts(log.counts)
     given = (name for name in ("reward", "initial") if known.get(name) is not None)
     arrays: dict[str, Any] = {
         name: grown(np.asarray(known[name], float), counts.num_states) for name in given
     }
-    return pose(counts, discount, **known | arrays), place
+    return pose(counts, discount, **known | arrays), take(place, log.cell)
 
 
 def _returns(episodes: Episodes, problem: Problem) -> Float[np.ndarray, " N"]:
@@ -172,11 +175,11 @@ def _refuse_failure(log: Log, problem: Problem, fitted: Fit, who: str) -> None:
     )
 
 
-def _scores(log: Log, place: np.ndarray, problem: Problem, fits: list[Fit]) -> Scores:
-    weights, cell = Weights.of(problem, [each.point.terms for each in fits]), log.cell
+def _scores(log: Log, cell: np.ndarray, problem: Problem, fits: list[Fit]) -> Scores:
+    weights = Weights.of(problem, [each.point.terms for each in fits])
 
     def run(part: Episodes, steps: Index) -> tuple[np.ndarray, np.ndarray]:
-        found = scores(locate(part, place.take(cell[steps]), problem), weights)
+        found = scores(locate(part, cell[steps], problem), weights)
         return found.sums[:, : found.num_clusters], np.flatnonzero(found.lone)
 
     parts = zip(*map_blocks(run, log.episodes, by_cluster=True), strict=True)
@@ -187,9 +190,9 @@ def _scores(log: Log, place: np.ndarray, problem: Problem, fits: list[Fit]) -> S
 
 
 def _resamples(
-    log: Log, place: np.ndarray, problem: Problem, fits: list[Fit], number: int, seed: int
+    log: Log, cell: np.ndarray, problem: Problem, fits: list[Fit], number: int, seed: int
 ) -> Float[np.ndarray, "M B"]:
-    shared = jax.device_put(prepare(problem, locate(log.episodes, place[log.cell], problem), fits))
+    shared = jax.device_put(prepare(problem, locate(log.episodes, cell, problem), fits))
     key, size = jax.random.key(seed), shared.bytes_each
     return map_chunks(
         lambda numbers: resample(key, numbers, shared),

@@ -1,6 +1,8 @@
 """Turns a fitted policy into a report: its figures in the log's labels, with checks and notes."""
 
+import functools
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from jaxoff.intervals.assembly import Interval
 from jaxoff.intervals.fits import Fit
@@ -25,14 +27,19 @@ def reports(
     log: Log, assessment: Assessment, certificates: Mapping[str, Certificate]
 ) -> dict[str, Report]:
     """Return the report of each policy, given what `certify` made of it."""
-    problem, episodes = assessment.problem, log.episodes
+    problem, episodes, beside = assessment.problem, log.episodes, ThreadPoolExecutor(1)
+    # These run in compiled code, which leaves the interpreter to the rest of the reports.
+    opinion = functools.partial(weighted_estimates, episodes, assessment.cell, problem)
+    opinions = {name: beside.submit(opinion, assessment.fits[name].policy) for name in certificates}
+    beside.shutdown(wait=False)
     behavior = as_estimate(assessment.interval(LOGGED)) if assessment.behavior_ends else None
     calibration = diagnostics.calibration(episodes, assessment)
 
     def report(name: str, certificate: Certificate) -> Report:
         fit, found = assessment.fits[name], assessment.interval(name)
         dependence = diagnostics.dependence(episodes, problem, fit.solved)
-        weighted, cautions = weighted_estimates(episodes, problem, fit.policy)
+        gain = None if behavior is None else as_estimate(assessment.interval(name, LOGGED))
+        weighted, cautions = opinions[name].result()
         remarks = (
             *notes.on_unseen(problem, fit, float(found.unseen_probability)),
             *notes.on_interval(assessment, fit),
@@ -51,7 +58,7 @@ def reports(
                 for labels, _, x in largest_pairs(log.states, log.actions, fit.unseen)
             ),
             behavior=behavior,
-            gain=None if behavior is None else as_estimate(assessment.interval(name, LOGGED)),
+            gain=gain,
             importance=weighted,
             calibration=calibration,
             dependence=dependence,

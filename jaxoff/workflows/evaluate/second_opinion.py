@@ -8,15 +8,16 @@ import jax
 from jaxoff import importance
 from jaxoff.data.arrays import Array
 from jaxoff.data.episodes import Episodes
+from jaxoff.importance.double import doubly_robust_on
 from jaxoff.intervals.problem import Problem
 from jaxoff.workflows.evaluate.report import Weighted
-from jaxoff.workflows.shared.padding import padded_episodes
+from jaxoff.workflows.shared.padding import grown, padded_episodes
 
 _FEW_EPISODES, _NEGLIGIBLE = 30, 1e-3
 
 
 def weighted_estimates(
-    episodes: Episodes, problem: Problem, policy: Array
+    episodes: Episodes, cell: Array, problem: Problem, policy: Array
 ) -> tuple[dict[str, Weighted], list[str]]:
     """Return the per-decision and doubly robust estimates, and notes on how far to trust them."""
     if episodes.behavior_probability is None or not (episodes.initial_state >= 0).any():
@@ -33,9 +34,10 @@ def weighted_estimates(
             discount_stops=bool(episodes.stopped.any()),
             horizon=problem.horizon,
         )
+        cells = model.layout, grown(cell, weights.episodes.capacity, model.probability.size)
         runs = {
             "per_decision": lambda: importance.per_decision(weights),
-            "doubly_robust": lambda: importance.doubly_robust(weights, reward=reward),
+            "doubly_robust": lambda: doubly_robust_on(weights, cells, reward),
         }
         for name, run in runs.items():
             try:
