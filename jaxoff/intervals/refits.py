@@ -82,7 +82,7 @@ def refit(support: Support, weight: Weight, reward: Float[Array, " P"]) -> Model
     """Estimate a model for each column of weights. `reward` is used where rewards are known."""
     per_state = functools.partial(_per_state, support)
     spread = functools.partial(lookup, index=support.states)
-    continued, ended, censored, stopped = (each.total(weight) for each in support.steps)
+    continued, ended, censored, stopped = jnp.split(support.steps.total(weight), 4)
     known = continued + ended + censored
     visits, shown = known + stopped, jnp.where(continued > 0, continued + censored, 0)
     growth = divide(shown, continued)

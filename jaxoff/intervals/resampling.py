@@ -57,7 +57,7 @@ class Resampling:
     def bytes_each(self) -> int:
         """About how much memory one resample takes."""
         states, flows = len(self.initial), self.support.flows
-        rows = max(len(x.group) for x in (flows, *self.support.steps))
+        rows = max(len(flows.group), len(self.support.steps.group))
         solver = 2 * states**2 if states <= refits.MAX_DIRECT else 16 * states
         floats = self.num_weights + rows + flows.size + 6 * len(self.reward) + solver
         return floats * self.reward.dtype.itemsize

@@ -21,7 +21,7 @@ class Support:
         pairs: The listed pairs, as `s * A + a`.
         listed: False for the spare ones among them.
         states: The state of each.
-        steps: Each pair's steps that continue, end, are censored and are stopped, as four sums.
+        steps: The steps that continue, end, are censored and are stopped, in P groups for each.
         rewards: The rewards of each pair, unless they are known.
         starts: The starts in each state, unless they are known.
         links: The links from each state, by their successors.
@@ -32,7 +32,7 @@ class Support:
     pairs: Int[Array, " P"]
     listed: Bool[Array, " P"]
     states: Int[Array, " P"]
-    steps: tuple[Sums, ...]
+    steps: Sums
     rewards: Sums | None
     starts: Sums | None
     links: Sums
@@ -47,25 +47,25 @@ def support(problem: Problem, steps: Steps, used: Bool[Array, "S A"], jumps: Arr
     size, real = layout.num_states, steps.cluster < len(steps.owner)
     cluster, pair = cast(steps.cluster + 1, np.int32), lookup(number, steps.pair * real)
     kind, successor = (lookup(x, steps.bin * real) for x in outcomes(problem))
-    kinds = [real & (kind == each) for each in range(4)]
+    group, continues = cast(kind, np.int64) * len(pairs) + pair, real & (kind == 0)
     links, place = _links(problem)
-    place = lookup(place, xp.where(kinds[0], steps.bin, 0))
+    place = lookup(place, xp.where(continues, steps.bin, 0))
     rewards = starts = arrivals = None
     if not problem.known_reward:
         rewards = Sums.of(pair, len(pairs), real & (steps.reward != 0), cluster, steps.reward)
     if not problem.known_initial:
         starts = Sums.of(steps.first, size, steps.first >= 0, cast(steps.owner + 1, np.int32))
     if not concrete(jumps) or jumps:
-        arrivals = Sums.of(successor, size, kinds[0], cluster, pair)
+        arrivals = Sums.of(successor, size, continues, cluster, pair)
     return Support(
         pairs,
         listed,
         pairs // layout.num_actions,
-        tuple(Sums.of(pair, len(pairs), kept, cluster) for kept in kinds),
+        Sums.of(group, 4 * len(pairs), real, cluster),
         rewards,
         starts,
         links,
-        Sums.of(place, links.columns[0].size, kinds[0], cluster, pair),
+        Sums.of(place, links.columns[0].size, continues, cluster, pair),
         arrivals,
     )
 
