@@ -22,7 +22,8 @@ from jaxoff.intervals.sums import roomy, stored
 from jaxoff.intervals.support import Support, outcomes, support
 from jaxoff.sampling import bits
 
-_CPU_LANES = 16  # XLA's CPU scatters slow down tenfold on longer vectors.
+_LANES = 16  # XLA's CPU scatters slow down tenfold on longer vectors.
+_FEWER_LANES, _LARGE_BYTES = 4, 2**24
 
 
 @pytree
@@ -61,6 +62,11 @@ class Resampling:
         solver = 2 * states**2 if states <= refits.MAX_DIRECT else 16 * states
         floats = self.num_weights + rows + flows.size + 6 * len(self.reward) + solver
         return floats * self.reward.dtype.itemsize
+
+    @property
+    def lanes(self) -> int:
+        """How many resamples a CPU solves together."""
+        return _LANES if self.bytes_each < _LARGE_BYTES else _FEWER_LANES
 
 
 def prepare(problem: Problem, steps: Steps, fits: Sequence[Fit]) -> Resampling:
@@ -134,7 +140,7 @@ def _target(problem: Problem, arranged: Support, fit: Fit) -> Target:
 def resample(key: PRNGKeyArray, numbers: Array, shared: Resampling) -> Float[Array, "B M"]:
     """Return the policies' values in each of the resamples with these `numbers`."""
     shared, size = jax.lax.optimization_barrier(shared), len(numbers)
-    lanes = min(size, _CPU_LANES) if jax.default_backend() == "cpu" else size
+    lanes = min(size, shared.lanes) if jax.default_backend() == "cpu" else size
 
     def run(numbers: Array) -> Float[Array, "B M"]:
         return _values(shared, stored(weights(key, numbers, shared.num_weights)))

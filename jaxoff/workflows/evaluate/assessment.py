@@ -193,11 +193,13 @@ def _resamples(
     log: Log, cell: np.ndarray, problem: Problem, fits: list[Fit], number: int, seed: int
 ) -> Float[np.ndarray, "M B"]:
     shared = jax.device_put(prepare(problem, locate(log.episodes, cell, problem), fits))
-    key, size = jax.random.key(seed), shared.bytes_each
-    return map_chunks(
-        lambda numbers: resample(key, numbers, shared),
-        number,
-        bytes_each=size,
-        memory=max(size, DEFAULT_MEMORY),
-        unit="resample",
-    ).T
+    key, lanes = jax.random.key(seed), np.arange(shared.lanes, dtype=np.uint32)
+
+    def run(batches: np.ndarray) -> Float[np.ndarray, "C L M"]:
+        values = resample(key, (batches[:, None] * len(lanes) + lanes).ravel(), shared)
+        return np.reshape(np.asarray(values), (len(batches), len(lanes), -1))
+
+    size, batches = len(lanes) * shared.bytes_each, -(-number // len(lanes))
+    memory = max(size, DEFAULT_MEMORY)
+    values = map_chunks(run, batches, bytes_each=size, memory=memory, unit="batch")
+    return values.reshape(-1, len(fits))[:number].T
