@@ -201,3 +201,21 @@ def test_malformed_minari_episodes():
     assert jo.logs.from_minari(episodes, ends="terminated").episodes.terminated.sum() == 2
     with pytest.raises(ValueError, match="episode 7 has 1 observations for 2 steps"):
         jo.logs.from_minari([episode([0])])
+
+
+def test_a_rollout_with_time_on_its_second_axis_is_refused():
+    path = np.random.default_rng(0).integers(9, size=(21, 10))
+    state, final, end = path[:-1], path[1:], np.zeros((20, 10), bool)
+    columns = state, 0 * state, 1.0 * state, end, end
+    log = jo.logs.from_rollout(*columns, final_state=final, autoreset="same_step")
+    assert log.episodes.num_episodes == 10
+    with pytest.raises(ValueError, match="transpose"):
+        jo.logs.from_rollout(*(x.T for x in columns), final_state=final.T, autoreset="same_step")
+
+
+def test_counts_are_no_log_and_a_batch_of_them_is_no_dataset():
+    counts = jo.logs.empty_counts(2, 2)
+    with pytest.raises(TypeError, match="from_rollout"):
+        jo.logs.read(counts)
+    with pytest.raises(ValueError, match="batch"):
+        jo.estimate(jax.tree.map(lambda x: np.stack([x, x]), counts), 0.9)

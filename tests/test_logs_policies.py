@@ -1,5 +1,7 @@
 """Policies, in each form, against a log's labels."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -126,3 +128,19 @@ def test_text_labels_refuse_an_array_and_a_misspelled_action():
         as_dict(log, [0])
     with pytest.raises(ValueError, match="'Wait' where the log has 'wait'"):
         as_dict(log, {"a": "Wait"})
+
+
+def test_a_misspelled_state_or_action_is_refused():
+    log = make_log(["At risk", "1-2"], ["E-mail", "wait"])
+    with pytest.raises(ValueError, match="state 'at-risk' where the log has 'At risk'"):
+        as_dict(log, {"at-risk": "wait"})
+    with pytest.raises(ValueError, match="action 'Email' where the log has 'E-mail'"):
+        as_dict(log, {"At risk": "Email"})
+    assert len(as_dict(log, dict.fromkeys(["At risk", "at risk", "12"], "wait"))) == 3
+
+
+def test_a_function_or_a_result_is_no_policy(log):
+    with pytest.raises(TypeError, match="got function; list its action"):
+        as_dict(log, lambda state: 0)
+    with pytest.raises(TypeError, match=r"pass its \.policy"):
+        as_dict(log, SimpleNamespace(policy={0: 0}))

@@ -36,6 +36,9 @@ FORMS = {
     "decimal comma": SEMICOLONS,
     "thousands": SEMICOLONS.replace("-1250", "\N{MINUS SIGN}1.250"),
     "quoted thousands": CLEAN.replace("-1250.75", '"-1,250.75"'),
+    "currency": SEMICOLONS.replace("0,5", "0,5 €").replace("-1250", "€ -1.250"),
+    "brackets": CLEAN.replace("-1250.75", '"($1,250.75)"'),
+    "trailing minus": SEMICOLONS.replace("-1250,75", "1.250,75-"),
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(",", " , "),
     "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
@@ -85,6 +88,9 @@ def test_an_ambiguous_number_needs_its_mark(read, cell, decimal, value):
         ["01/02/2024 09:00", "31/01/2024 10:00"],
         ["2/1/2024 9:00 AM", "1/31/2024 1:00 PM"],
         ["02.01.2024", "03.02.2023"],
+        ["2024-01", "2023-12"],
+        ["Feb 2024", "Jan 2024"],
+        ["01/2024", "12/2023"],
     ],
 )
 def test_steps_are_ordered_by_value(read, cells):
@@ -117,6 +123,9 @@ def test_labels_stay_as_typed(read):
         (column("step", ["01/02/2024", "02/01/2024"]), "day or the month"),
         (column("state", [1, "NA", 2]), "row 2 .*missing value"),
         (column("action", ["Wait", "wait"]), "row 2 .*'wait' differs from 'Wait'"),
+        (column("reward", ["$1", "2", "€3"]), "row 3 .*another currency"),
+        ("Export, Q4;;\nid;mood;offer\n1;a;b", "'id', 'mood', 'offer'.*episode=... state=..."),
+        (CLEAN + "1,a,wait,1,false", "need a step column"),
         (column("episode", ["1.23457E+17"]), "rounded"),
         (column("reward", ["0,5", "0.5"]), "not a finite number"),
         (CLEAN.splitlines()[0], "has no rows"),
@@ -136,3 +145,8 @@ def test_names_and_paths_are_only_names_and_paths(read, tmp_path):
     assert log.states == ("7", "007", "NA")
     with pytest.raises(FileNotFoundError):
         jo.logs.read(tmp_path / "*.csv")
+
+
+def test_an_accent_typed_in_two_ways_is_one_action(read):
+    log = read(column("action", ["tr\u00e9at", "tre\u0301at"]))
+    assert (len(log.actions), log.episodes.action.tolist()) == (1, [0, 0])

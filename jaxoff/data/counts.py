@@ -96,9 +96,10 @@ def check_counts(counts: Counts) -> Bool[Array, ""]:
     """Raise unless these are valid counts. Traced ones give their flag."""
     if not isinstance(counts, Counts):
         raise TypeError(f"expected Counts, got {type(counts).__name__}; jo.count tallies episodes")
-    return checks.require(
-        counts.valid, "these counts are invalid: their inputs were, or overflowed"
-    )
+    if counts.starts.ndim != 1:
+        raise ValueError("these counts are a batch; take them under jax.vmap, or one by one")
+    causes = "too small a capacity, an index out of range, a reward that is not finite, or overflow"
+    return checks.require(counts.valid, "these counts are invalid, from " + causes)
 
 
 def as_floats(counts: Counts) -> Counts:

@@ -83,6 +83,8 @@ def from_rollout(
     ended = terminated | checks.mask("truncated", truncated, shape)
     codes, labels = _rollout_states(state, last_state, final_state, ended)
     links = link(codes[0], ended, codes[1], codes[2], fresh, autoreset)
+    if final_state is not None and len(shape) == 2:
+        _check_axes(state, final_state, ended)
     # Each environment's steps, one after the other, without the rows that only reset.
     index = np.arange(ended.size).reshape(shape).T[links.real.T]
     if not len(index):
@@ -111,6 +113,20 @@ def from_rollout(
     resets = ended.size - len(index)
     unused = {"rows that only reset an environment, or might": resets} if resets else {}
     return dataclasses.replace(assemble(rows), unused=unused)
+
+
+def _check_axes(state: Any, final_state: Any, ended: Bool[np.ndarray, "T B"]) -> None:
+    """Refuse [B, T] arrays. gymnax's final observation is the next one wherever nothing ends."""
+    now, then = (components("state", x, ended.shape) for x in (state, final_state))
+
+    def leads_on(axes: tuple[int, int]) -> np.ndarray:
+        parts = zip(now, then, strict=True)
+        same = [a.transpose(axes)[1:] == b.transpose(axes)[:-1] for a, b in parts]
+        return np.all(same, axis=0)[~ended.transpose(axes)[:-1]]
+
+    across = leads_on((1, 0))
+    if across.size >= 100 and across.all() and not leads_on((0, 1)).all():
+        raise ValueError("the steps run along the second axis; transpose the arrays to [T, B]")
 
 
 def _rollout_states(

@@ -11,6 +11,7 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import run_starts, stable_order
 from jaxoff.data.distinct import distinct
 from jaxoff.data.episodes import Episodes
+from jaxoff.logs.clocks import skipped
 from jaxoff.logs.labels import Coded, Label, renumbered, unite
 from jaxoff.logs.log import Log, all_available
 
@@ -26,6 +27,7 @@ class Rows:
     Attributes:
         error: Makes the error for a role, a row of the source, and a message.
         counted: Whether `step` holds whole numbers that should rise by 1.
+        spaced: Whether `step` holds times that, if they keep to a period, should skip none.
         joined: Marks the first rows of episodes that were joined after their start.
         origin: Each row's place in the source, once rows have been moved.
     """
@@ -42,6 +44,7 @@ class Rows:
     cluster: Coded | None = None
     step: Shaped[np.ndarray, " T"] | None = None
     counted: bool = False
+    spaced: bool = False
     joined: Bool[np.ndarray, " T"] | None = None
     origin: Int[np.ndarray, " T"] | None = None
 
@@ -69,9 +72,9 @@ def assemble(rows: Rows, ends: Ends = None) -> Log:
     """Make a log of rows, taking an episode without a flag to have ended as `ends` says."""
     checks.one_of("ends", ends, "terminated", "truncated", None)
     rows, first = _in_order(rows)
-    if rows.step is not None:
+    if ordered := rows.step is not None:
         rows = dataclasses.replace(rows, joined=_check_steps(rows, first), step=None)
-    rows, first, padding = _without_padding(rows, first)
+    rows, first, padding = _without_padding(rows, first, ordered)
     boundaries = np.append(np.flatnonzero(first), len(first)).astype(np.int32)
     heads, last = boundaries[:-1], np.roll(first, -1)
 
@@ -128,6 +131,10 @@ def _check_steps(rows: Rows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarray, 
     step = rows.step
     assert step is not None
     rows.refuse(~first & ~run_starts(step), "step", lambda _: "this step is repeated")
+    if rows.spaced:
+        problem = "the steps keep to a period, but one is skipped before this row. Restore the "
+        problem += f"missing rows or, {_CLOCK_HINT}"
+        rows.refuse(skipped(step, first), "step", lambda _: problem)
     begins = step[first]
     lowest = begins.min()
     if not rows.counted or lowest >= _CLOCK_FROM:
@@ -148,14 +155,15 @@ def _check_steps(rows: Rows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarray, 
 
 
 def _without_padding(
-    rows: Rows, first: Bool[np.ndarray, " T"]
+    rows: Rows, first: Bool[np.ndarray, " T"], ordered: bool
 ) -> tuple[Rows, Bool[np.ndarray, " T"], int]:
     """Set aside rows that fill an episode up after its termination, and count them."""
     padding = 0
     if rows.terminated is not None and (rows.terminated[:-1] & ~first[1:]).any():
         before = rows.terminated.cumsum() - rows.terminated
         after = before > np.maximum.accumulate(np.where(first, before, 0))
-        problem = "a reward follows the episode's termination; does the id stand for several?"
+        problem = "a reward follows the episode's termination; does the id stand for several"
+        problem += "?" if ordered else ", or do the rows need a step column to order them?"
         rows.refuse(after & (rows.reward != 0), "reward", lambda _: problem)
         rows, first, padding = rows.taken(np.flatnonzero(~after)), first[~after], int(after.sum())
     if rows.truncated is not None:
@@ -170,7 +178,8 @@ def _terminations(rows: Rows, last: Bool[np.ndarray, " T"], ends: Ends) -> Bool[
         problem = (
             "the log does not say whether this episode was over, or only cut off. Pass "
             "ends='terminated' (--ends terminated) if nothing could be earned after such last "
-            "rows, ends='truncated' if the process went on, or add a 'terminated' column"
+            "rows, ends='truncated' if the process went on, or name the column that says so, "
+            "with columns={'terminated': ...} (--columns terminated=...)"
         )
         rows.refuse(unflagged, "episode", lambda _: problem)
     terminated = np.zeros(len(last), bool) if rows.terminated is None else rows.terminated

@@ -16,6 +16,7 @@ from jaxoff.data.distinct import distinct, take
 Label: TypeAlias = Any
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,38})(\.0)?")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,38})(\.[0-9]+)?(e[+-][0-9]+)?")
+_JOINT = re.compile(r"(?<=[^\W\d_])[-_ ]+(?=[^\W\d_])")  # Between letters: 1-2 is not 12.
 _BOOLEANS = ("False", "false", "FALSE", "0"), ("True", "true", "TRUE", "1")
 
 
@@ -48,7 +49,7 @@ def spelling(label: Label) -> Label:
 
 def loosely(label: Label) -> str:
     """Return a label's text without the differences that a slip of the pen makes."""
-    return unicodedata.normalize("NFKC", str(label)).casefold().strip(" .")
+    return _JOINT.sub("", unicodedata.normalize("NFKC", str(label)).casefold().strip(" ."))
 
 
 def match(known: Sequence[Label], labels: Sequence[Label]) -> Int[np.ndarray, " L"]:

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import divide
-from jaxoff.logs.labels import Coded, Label, combine, encode, loosely, plain, spelling
+from jaxoff.logs.labels import Coded, Label, combine, encode, loosely, match, plain, spelling
 from jaxoff.logs.log import Log
 from jaxoff.logs.sources import is_table, open_table
 from jaxoff.logs.table import Table
@@ -76,6 +76,11 @@ def _entries(log: Log, policy: Any, decimal: str | None, encoding: str | None) -
         wanted = ["state", "action", "probability", *(x for y in log.columns.values() for x in y)]
         with open_table(policy, "the policy", wanted, decimal, encoding) as table:
             return _from_table(table, log)
+    if callable(policy) or hasattr(policy, "policy"):
+        hint = "list its action in each state" if callable(policy) else "pass its .policy"
+        raise TypeError(
+            f"a policy is a dict, a table, a file or an array, got {type(policy).__name__}; {hint}"
+        )
     return _from_array(log, checks.numeric("policy", policy))
 
 
@@ -205,16 +210,19 @@ def _check_widths(log: Log, entries: _Entries) -> None:
 
 
 def _check_spelling(log: Log, entries: _Entries) -> None:
-    """Refuse a slip of the pen, which would otherwise pass for an action that was never tried."""
-    words = {loosely(label): label for label in log.actions if isinstance(label, str)}
-    for label, index in zip(
-        entries.action.labels, log.find_actions(entries.action.labels), strict=True
-    ):
-        if index < 0 and len(word := loosely(label)) > 2 and word in words:
-            raise ValueError(
-                f"{entries.name} has the action {label!r} where the log has {words[word]!r}; "
-                "write them alike, or tell them apart by more than case and spacing"
-            )
+    """Refuse a slip of the pen, which would pass for an untried action or an omitted state."""
+    sides = ("action", log.actions, entries.action), ("state", log.states, entries.state)
+    for kind, known, (_, labels) in sides:
+        new = [x for x, at in zip(labels, match(known, labels), strict=True) if at < 0]
+        # A policy that names both spellings of a state means two states.
+        rivals = set(known).difference(labels if kind == "state" else ()) if new else ()
+        words = {loosely(x): x for x in rivals if isinstance(x, str)}
+        for label in new:
+            if len(word := loosely(label)) > 2 and word in words:
+                raise ValueError(
+                    f"{entries.name} has the {kind} {label!r} where the log has {words[word]!r}; "
+                    "write them alike, or tell them apart by more than case and spacing"
+                )
 
 
 def _placed(log: Log, entries: _Entries) -> Policy:

@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.logs.assembly import Ends, Rows, assemble
-from jaxoff.logs.labels import Coded, combine, from_text, loosely, renumbered
+from jaxoff.logs.clocks import CLOCK_NAMES, check_table_order
+from jaxoff.logs.labels import Coded, Label, combine, from_text, loosely, renumbered, spelling
 from jaxoff.logs.log import Log, from_episodes
 from jaxoff.logs.sources import is_table, open_table
 from jaxoff.logs.table import Table
@@ -55,6 +57,11 @@ def read(
         if columns or ends:
             raise ValueError(f"columns and ends apply to tables, not to {type(source).__name__}")
         return source if isinstance(source, Log) else from_episodes(source)
+    if isinstance(source, Counts):
+        raise TypeError(
+            "Counts do not tell which steps share an episode, as an interval needs; pass episodes, "
+            "such as those of jo.logs.from_rollout, or take jo.value(jo.estimate(counts, ...), ...)"
+        )
     if not is_table(source) and not isinstance(source, Mapping):
         raise TypeError(
             "expected a path, a pandas, Polars or Arrow table, a dict of columns, or what an "
@@ -63,9 +70,14 @@ def read(
     given = _given(columns)
     names = _defaults(given) | given
     wanted = [name for group in names.values() for name in group] + ["next_state"]
+    unstated = "step" not in given and not given.get("time")
+    wanted += CLOCK_NAMES * unstated
     with open_table(source, "the log", wanted, decimal, encoding) as table:
         found = _locate(table, names, given)
-        log = assemble(_rows(table, found), ends)
+        rows = _rows(table, found)
+        if unstated and rows.step is None and rows.next_state is None:
+            check_table_order(table, rows.episode.codes, [i for x in found.values() for i in x])
+        log = assemble(rows, ends)
     own = {role: [table.header[i] for i in found[role]] for role in ("state", "action")}
     return dataclasses.replace(log, columns=own)
 
@@ -101,7 +113,7 @@ def _locate(
     table: Table, names: Mapping[str, list[str]], given: Mapping[str, list[str]]
 ) -> dict[str, list[int]]:
     """Return the positions of each role's columns."""
-    found = {}
+    found, lacking = {}, {}
     for role, group in names.items():
         places = [table.find(name) for name in group]
         if role == "next_state" and role not in given and None in places and len(group) == 1:
@@ -109,11 +121,14 @@ def _locate(
         if None not in places and places:
             found[role] = [place for place in places if place is not None]
         elif places and (role in _REQUIRED or role in given):
-            raise ValueError(
-                f"{table.name} has no column {group[places.index(None)]!r}; it has "
-                f"{', '.join(map(repr, table.header[:30]))}. Name the one that holds the {role} "
-                f"with columns={{'{role}': ...}} (--columns {role}=...)"
-            )
+            lacking[role] = group[places.index(None)]
+    if lacking:
+        raise ValueError(
+            f"{table.name} has no column {' or '.join(map(repr, lacking.values()))}; it has "
+            f"{', '.join(map(repr, table.header[:30]))}. Give its own names with "
+            f"columns={{{', '.join(f'{role!r}: ...' for role in lacking)}}} "
+            f"(--columns {' '.join(f'{role}=...' for role in lacking)})"
+        )
     if len(found.get("next_state", found["state"])) != len(found["state"]):
         raise ValueError("state and next_state must have the same number of columns")
     if table.is_empty():
@@ -138,6 +153,7 @@ def _rows(table: Table, found: Mapping[str, list[int]]) -> Rows:
         elif role in ("step", "time"):
             values["step"], whole = table.moments(column)
             values["counted"] = whole and role == "step"
+            values["spaced"] = not whole and role == "step"
 
     def error(role: str, row: int, message: str) -> ValueError:
         return table.error(found.get(role) or found["time"], row, message)
@@ -168,10 +184,11 @@ def _labels(table: Table, column: int, role: str) -> Coded:
 
 def _refuse_slips(table: Table, column: int, actions: Coded) -> None:
     """Refuse one action typed in two ways, which would split its data."""
-    first: dict[str, int] = {}
+    first: dict[str, Label] = {}
     for code, label in enumerate(actions.labels):
-        if len(word := loosely(label)) > 2 and first.setdefault(word, code) != code:
-            message = f"differs from {actions.labels[first[word]]!r} by a slip; write them alike"
+        other = first.setdefault(word := loosely(label), label)
+        if len(word) > 2 and spelling(other) != spelling(label):
+            message = f"differs from {other!r} by a slip; write them alike"
             table.refuse(actions.codes == code, column, message)
 
 

@@ -124,7 +124,9 @@ def _from_lists(columns: Mapping[str, Any]) -> dict[str, np.ndarray]:
 
 
 def _from_series(series: Any) -> Any:
-    """Return a pandas column's values, with the bins that `pandas.cut` makes as text."""
+    """Return a pandas column's values, with bins as text and periods as their starts."""
+    if series.dtype.name.startswith("period"):
+        return series.dt.start_time.array
     bins = series.dtype.name == "category" and series.cat.categories.dtype.name.startswith(
         "interval"
     )

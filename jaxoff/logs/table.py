@@ -28,7 +28,7 @@ _ISO_TIME = r"^[0-9]{4}[-/][0-9]"
 _CLOCKS = ("", " %H:%M", " %H:%M:%S", " %H:%M:%S.%f", " %I:%M %p", " %I:%M:%S %p")
 _DATES = (
     ("%d/%m/%y", "%d/%m/%Y", "%d.%m.%y", "%d.%m.%Y", "%d-%m-%Y", "%d %b %Y", "%d-%b-%y"),
-    ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y", "%b %d, %Y"),
+    ("%m/%d/%y", "%m/%d/%Y", "%m-%d-%Y", "%b %d, %Y", "%m/%Y", "%b %Y", "%B %Y"),
 )
 _enums = itertools.count()
 
@@ -155,6 +155,7 @@ class Table:
             values = self._fetch(f"TRY_CAST(#{column + 1} AS DOUBLE)")
             if not np.ma.is_masked(values):
                 return values
+        self._check_currency(column)
         readings = [self._with_mark(column, mark) for mark in self.decimal or ".,"]
         best = min(readings, key=lambda values: np.isnan(values).sum())
         if len(readings) == 2 and not np.isnan(readings).any():
@@ -165,8 +166,15 @@ class Table:
             self.refuse(readings[0] != readings[1], column, message)
         return best
 
+    def _check_currency(self, column: int) -> None:
+        sign = rf"unicode(regexp_extract(#{column + 1}, '\p{{Sc}}'))"
+        signs = np.ma.filled(self._fetch(sign), -1)
+        other = (signs > 0) & (signs != signs[np.argmax(signs > 0)])
+        self.refuse(other, column, "is in another currency than the rows above")
+
     def _with_mark(self, column: int, mark: str) -> Float[np.ndarray, " T"]:
-        text = f"trim(#{column + 1})"
+        # Accountants write a negative number as (5) or 5-.
+        text = rf"regexp_replace(trim(#{column + 1}), '^\((.*)\)$|^(.*)-$', '-\1\2')"
         digits = f"regexp_replace(replace({text}, chr(8722), '-'), $2, '', 'g')"
         number = f"TRY_CAST(replace({digits}, ',', '.') AS DOUBLE)"
         scaled = f"{number} / if(ends_with({text}, '%'), 100, 1)"
@@ -177,7 +185,8 @@ class Table:
         """Read numbers or times that put rows in order, and tell whether they are whole numbers."""
         kind, x = self._types[column], f"#{column + 1}"
         if kind == "VARCHAR" and self._any(f"regexp_matches({x}, $1)", _ISO_TIME):
-            query = f"if(regexp_matches({x}, $1), epoch_us(TRY_CAST({x} AS TIMESTAMPTZ)), NULL)"
+            time = f"coalesce(TRY_CAST({x} AS TIMESTAMPTZ), try_strptime({x}, '%Y-%m'))"
+            query = f"if(regexp_matches({x}, $1), epoch_us({time}), NULL)"
             values, whole = self._fetch(query, _ISO_TIME), False
         elif kind == "VARCHAR" and (dates := self._dates(column)) is not None:
             values, whole = dates, False

@@ -16,9 +16,11 @@ _SEPARATORS = ",;\t| "
 _HEADER_WITHIN = 100
 
 # A number with the decimal mark {0}, whose thousands may be set apart by {1}, a space or a tick.
+# A currency sign may stand on either side.
 _NUMBER = (
-    r"[-+\x{{2212}}]?(([0-9]+|[1-9][0-9]{{0,2}}([{1}'\x{{2019}}\p{{Zs}}][0-9]{{3}})+)([{0}][0-9]*)?"
-    r"|[{0}][0-9]+)([eE][-+]?[0-9]+)?\p{{Zs}}?%?"
+    r"(\p{{Sc}}\p{{Zs}}?[-+\x{{2212}}]?|[-+\x{{2212}}]?\p{{Sc}}?)"
+    r"(([0-9]+|[1-9][0-9]{{0,2}}([{1}'\x{{2019}}\p{{Zs}}][0-9]{{3}})+)([{0}][0-9]*)?"
+    r"|[{0}][0-9]+)([eE][-+]?[0-9]+)?\p{{Zs}}?[%\p{{Sc}}]?"
 )
 NUMBER_PATTERNS = {".": _NUMBER.format(".", ","), ",": _NUMBER.format(",", ".")}
 
@@ -90,7 +92,9 @@ def _find_header(lines: list[str], wanted: set[str]) -> tuple[int, str, list[str
         _, separator, cells = candidate
         # A title's words do not outrank a header, and a header without a match is still shown.
         found = len(wanted.intersection(map(folded, cells)))
-        return found, separator != " " and len(cells) > 1
+        several = separator != " " and len(cells) > 1
+        full = several and not found and 2 * sum(map(bool, cells)) > len(cells)
+        return found, len(cells) if full else several
 
     at, separator, cells = max(candidates, key=fit, default=(0, ",", []))
     return at, separator, [cell.strip() for cell in cells]
