@@ -51,7 +51,8 @@ def estimate(
         reward = checks.numeric("reward", reward, counts.layout.available.shape)
         valid &= checks.finite("reward", reward)
     if initial is None:
-        message = "the counts show no episode's start; pass initial"
+        message = "the counts show no episode's start; pass initial, or fresh=True for a rollout"
+        message += " that begins at a reset"
         valid &= checks.require((counts.starts > 0).any(), message)
     else:
         initial, start_valid = checks.start_law(initial, counts.num_states, dtype)
@@ -119,10 +120,16 @@ def _uncensored(counts: Counts) -> tuple[Counts, Float[Array, "S A"]]:
 
 def _checked(rows: Rows, counts: Counts) -> tuple[Rows, Array, Bool[Array, "S A"]]:
     """Return an estimator's rows, each pair's mass, and whether that is a distribution or empty."""
-    if not isinstance(rows, Rows):
-        raise TypeError(f"an estimator must return jo.estimators.Rows, got {type(rows).__name__}")
     layout, dtype = counts.layout, counts.starts.dtype
-    cells = checks.numeric("Rows.probability", rows.probability, layout.next_state.shape)
+    if not isinstance(rows, Rows):
+        kind = "a bare array" if hasattr(rows, "shape") else type(rows).__name__
+        raise TypeError(f"an estimator must return jo.estimators.Rows, got {kind}")
+    cells = checks.numeric("Rows.probability", rows.probability)
+    if cells.shape != layout.next_state.shape:
+        raise ValueError(
+            f"Rows.probability has shape {cells.shape}; expected {layout.next_state.shape}, like "
+            "counts.cells.count. For [S, A, S] transitions, use jo.MDP.from_dense in a Method"
+        )
     cells, uniform = jnp.asarray(cells, dtype), rows.uniform
     total, least = layout.per_pair(cells), layout.per_pair(cells, "min")
     if uniform is not None:

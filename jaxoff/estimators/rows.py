@@ -13,7 +13,8 @@ class Rows:
     """Estimated transitions. A pair's mass sums to 1, or to 0 to leave it to the `unseen` rule.
 
     Attributes:
-        probability: The mass on each cell of `counts.layout`.
+        probability: The mass on each cell of `counts.layout`. Give none to a cell without a count:
+            it may be padding, or in a study an outcome that only the true model knows of.
         uniform: The mass that each pair spreads evenly over all states, if any.
     """
 

@@ -5,7 +5,9 @@ import functools
 from collections.abc import Callable
 
 import jax
-from jaxtyping import Float, Int, PRNGKeyArray
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxoff.data.arrays import Array, pytree
 from jaxoff.data.counts import Counts
@@ -71,6 +73,13 @@ class Outcome:
     horizon: int | None = jax.tree.static(default=None)
 
 
+@pytree
+class ModelOutcome(Outcome):
+    """A value in an estimated model, and whether its estimator's rows were distributions."""
+
+    proper: Bool[Array, ""] = np.True_
+
+
 @dataclasses.dataclass(frozen=True)
 class Method:
     """A function of a dataset, for `study` to run under `jit` and `vmap`.
@@ -87,6 +96,10 @@ class Method:
     run: Callable[[Dataset], Outcome]
     needs_episodes: bool = False
 
+    def __post_init__(self) -> None:
+        if not callable(self.run):
+            raise TypeError(f"Method takes a name and then a function, got {self.run!r} for it")
+
 
 @functools.lru_cache(maxsize=64)
 def model_based(estimator: Estimator = sample_mean) -> Method:
@@ -97,6 +110,8 @@ def model_based(estimator: Estimator = sample_mean) -> Method:
     """
 
     def run(data: Dataset) -> Outcome:
-        return Outcome(value(data.model(estimator), data.target, horizon=data.horizon))
+        model = data.model(estimator)
+        found = value(model, data.target, horizon=data.horizon)
+        return ModelOutcome(found, proper=~jnp.isnan(model.discount))
 
     return Method(getattr(getattr(estimator, "func", estimator), "__name__", "estimator"), run)

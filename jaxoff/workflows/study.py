@@ -20,6 +20,7 @@ from jaxoff.sampling.request import read_request
 from jaxoff.solvers.control import solve
 from jaxoff.workflows import study_kernels as kernels
 from jaxoff.workflows.chunks import DEFAULT_MEMORY, chunks, joined
+from jaxoff.workflows.study_faults import check_estimator, check_faults
 from jaxoff.workflows.study_file import describe, resumed
 from jaxoff.workflows.study_result import Head, Study, assemble
 
@@ -100,7 +101,7 @@ def study(
         )
 
         def compute(numbers: range, limit: int | None = None) -> Iterator[kernels.Scores]:
-            return chunks(
+            for part in chunks(
                 run,
                 numbers,
                 bytes_each=bytes_each,
@@ -108,7 +109,9 @@ def study(
                 progress=progress and not limit,
                 cluster=True,
                 limit=limit,
-            )
+            ):
+                check_faults(part.estimates, names)
+                yield part
 
         def complete(first: kernels.Scores) -> Head:
             return head._replace(optimum=None if first.achieved is None else _optimum(mdp, horizon))
@@ -159,4 +162,5 @@ def _method(estimator: object) -> Method:
         raise TypeError(
             f"estimator must be a function such as jo.estimators.projected, got {estimator!r}"
         )
+    check_estimator(estimator)
     return model_based(estimator)

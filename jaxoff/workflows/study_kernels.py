@@ -17,7 +17,7 @@ from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.unseen import Unseen
-from jaxoff.methods.method import Dataset, Method, Outcome
+from jaxoff.methods.method import Dataset, Method
 from jaxoff.sampling import bits, counts, walking
 from jaxoff.sampling.episodes import as_episodes
 from jaxoff.sampling.graph import Draw, Legend
@@ -30,6 +30,7 @@ from jaxoff.solvers.linear import is_direct
 from jaxoff.solvers.quantity import evaluated, start_value
 from jaxoff.solvers.reach import reachable
 from jaxoff.workflows.devices import replicated, spread
+from jaxoff.workflows.study_faults import marked, outcome_of
 
 
 @pytree
@@ -226,11 +227,7 @@ def _over_methods(field: tuple[Array | None, ...]) -> Array | None:
 
 
 def _run(method: Method, task: Task, data: Dataset, missed: Array) -> Scores:
-    outcome = method.run(data)
-    if not isinstance(outcome, Outcome):
-        raise TypeError(
-            f"{method.name} must return jo.methods.Outcome, got {type(outcome).__name__}"
-        )
+    outcome = outcome_of(method, data)
     estimate = checks.numeric(f"the value of {method.name}", outcome.value, ())
     truth, horizon = task.truth, outcome.horizon or task.horizon
     if outcome.policy is not None or horizon != task.horizon:
@@ -240,4 +237,5 @@ def _run(method: Method, task: Task, data: Dataset, missed: Array) -> Scores:
     achieved = None if outcome.policy is None else jnp.where(ok, truth, jnp.nan)
     # An interval may be sound where the point estimate fails, so it stands on its own.
     ends = [jnp.where(data.counts.valid, end, jnp.nan) for end in outcome.interval or ()]
-    return Scores(jnp.where(ok, estimate, jnp.nan), missed, truth, achieved, *ends or (None, None))
+    estimate = marked(jnp.where(ok, estimate, jnp.nan), outcome, data)
+    return Scores(estimate, missed, truth, achieved, *ends or (None, None))
