@@ -154,7 +154,7 @@ def test_bad_input_is_refused(study, comparison):
         jo.plot.errors(study, {"b": [1, 2, 3]})
     with pytest.raises(ValueError, match="confidence is 95"):
         jo.plot.errors(study, confidence=95)
-    with pytest.raises(TypeError, match="study is a Comparison"):
+    with pytest.raises(TypeError, match="study has the type Comparison"):
         jo.plot.spread(comparison)
     with pytest.raises(TypeError, match="one matplotlib axis"):
         jo.plot.spread(study, axis=Figure())
@@ -169,3 +169,22 @@ def test_a_missing_matplotlib_names_what_to_install(study, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
     with pytest.raises(ModuleNotFoundError, match=r'pip install matplotlib, or .*"\.\[plot\]"'):
         jo.plot.spread(study)
+
+
+def test_coverage_takes_a_report_even_with_a_loop_by_accident(axis):
+    # The one step of (b, x) stays in b, so the fitted model alone has no occupancy at discount 1.
+    log = {
+        "episode": [*range(8), 8, 8, 8],
+        "state": [*"a" * 9, "b", "b"],
+        "reward": [1] * 8 + [0] * 3,
+    }
+    log["action"] = [*"x" * 10, "y"]
+    report = jo.evaluate(log, {"a": "x", "b": "x"}, 1, ends="terminated")
+    assert report.visits.tolist() == [[9, 0], [1, 1]]
+    marks = drawn(jo.plot.coverage(report, axis=axis))
+    np.testing.assert_allclose(marks["a, x"].get_xydata(), [[1, 9]])
+    # It enters b one time in nine, and then borrows the whole log's row: 2 of 11 steps lead to b.
+    np.testing.assert_allclose(marks["b, x"].get_xydata(), [[1 / 9 / (1 - 2 / 11), 1]])
+    assert "occupancy" not in report.to_dict()
+    with pytest.raises(TypeError, match="with an occupancy"):
+        jo.plot.coverage(jo.logs.read(log, ends="terminated"))

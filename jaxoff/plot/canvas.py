@@ -19,7 +19,7 @@ _LONGEST_LABEL, _LEGEND_INCHES = 36, 0.42
 def expect(name: str, x: object, kind: Any, wanted: str) -> None:
     """Refuse an argument of the wrong type."""
     if not isinstance(x, kind):
-        raise TypeError(f"{name} is a {type(x).__name__}; expected {wanted}")
+        raise TypeError(f"{name} has the type {type(x).__name__}; expected {wanted}")
 
 
 def text(label: object, longest: int = _LONGEST_LABEL) -> str:

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff import Counts, logs
+from jaxoff import Counts, Report, logs
 from jaxoff.data import checks
 from jaxoff.data.arrays import ArrayLike
+from jaxoff.data.counts import check_counts
 from jaxoff.derivatives.gradient import Sensitivity
 from jaxoff.extras import require_extra
 from jaxoff.plot import canvas
@@ -18,7 +19,9 @@ _DECADES, _MANY_POINTS, _WIDEST_NUMBERED = 6, 1000, 10
 _IMPORTANCE = "importance: occupancy \N{MULTIPLICATION SIGN} spread of outcomes"
 
 
-def coverage(log: logs.Log | Counts, occupancy: ArrayLike, *, axis: Axes | None = None) -> Axes:
+def coverage(
+    data: Report | logs.Log | Counts, occupancy: ArrayLike = None, *, axis: Axes | None = None
+) -> Axes:
     """Draw each pair's logged steps against the target policy's occupancy of it.
 
     Pairs towards the bottom right are those that the target needs and the log lacks, and the three
@@ -26,19 +29,18 @@ def coverage(log: logs.Log | Counts, occupancy: ArrayLike, *, axis: Axes | None 
     the largest occupancy are drawn at the left edge.
 
     Args:
-        log: A log, or the counts of one dataset.
-        occupancy: [S, A], from `jo.occupancy` on the true or the estimated model.
+        data: What `jo.evaluate` returned. With `occupancy`, also a log or one dataset's counts.
+        occupancy: [S, A], from `jo.occupancy`. By default, the report's.
         axis: Where to draw. By default, in a new figure.
 
     >>> log = jo.logs.read(dict(episode=[0], state=[0], action=[0], reward=[1]), ends="terminated")
     >>> jo.plot.coverage(log, [[1.0]]).get_legend().get_texts()[0].get_text()
     '1 logged pair: 100% of use'
     """
-    canvas.expect("log", log, logs.Log | Counts, "a Log, from jo.logs.read, or Counts")
-    counts, *labels = (log,) if isinstance(log, Counts) else (log.counts, log.states, log.actions)
-    if np.ndim(counts.valid) or not counts.valid:
-        raise ValueError("these counts are invalid, or a batch; expected those of one dataset")
-    visits = np.asarray(counts.visits, float)
+    if occupancy is None:
+        canvas.expect("data", data, Report, "a report, or a Log or Counts with an occupancy")
+    visits, labels = _visits(data)
+    occupancy = data.occupancy if isinstance(data, Report) and occupancy is None else occupancy
     weights = _finite("occupancy", checks.numeric("occupancy", occupancy, visits.shape))
     checks.require(weights.max() > 0, "the occupancy is 0 everywhere")
     pairs, floor = np.argwhere(weights > 0), weights.max() / 10**_DECADES
@@ -134,6 +136,16 @@ def sensitivity_grid(
     axis.locator_params(integer=True, min_n_ticks=1)
     canvas.finish(axis, "column", "row").grid(False)
     return axis
+
+
+def _visits(data: Report | logs.Log | Counts) -> tuple[Float[np.ndarray, "S A"], tuple[Any, ...]]:
+    """Return each pair's steps, and the labels of the states and actions if there are any."""
+    canvas.expect("data", data, Report | logs.Log | Counts, "a report, a Log or Counts")
+    if isinstance(data, Counts):
+        check_counts(data)
+        return np.asarray(data.visits, float), ()
+    visits = data.visits if isinstance(data, Report) else data.counts.visits
+    return np.asarray(visits, float), (data.states, data.actions)
 
 
 def _importance(result: Sensitivity) -> Float[np.ndarray, "S A"]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxoff import Comparison, Report
+from jaxoff import Comparison, Improvement, Report
 from jaxoff.plot import canvas
 from jaxoff.plot.canvas import Axes
 
@@ -21,7 +21,7 @@ class _Row(NamedTuple):
 
 
 def intervals(
-    result: Comparison | Report | Mapping[str, Report],
+    result: Comparison | Improvement | Report | Mapping[str, Report],
     *,
     gain: bool = False,
     certified: bool = True,
@@ -32,7 +32,7 @@ def intervals(
     An infinite end runs to the edge, and ends in an arrow.
 
     Args:
-        result: What `jo.compare` or `jo.evaluate` returned, or several reports by name.
+        result: What `jo.compare`, `jo.improve` or `jo.evaluate` returned, or reports by name.
         gain: Draw the paired gains over the baseline instead. Judge a difference by these: two
             intervals of values can overlap although the gain is sure.
         certified: Draw the certified intervals too, where the reports have them.
@@ -65,6 +65,7 @@ def intervals(
 def _read_reports(result: object) -> Mapping[str, Report]:
     if isinstance(result, Comparison):
         return result.reports
+    result = result.report if isinstance(result, Improvement) else result
     reports: Any = result if isinstance(result, Mapping) and result else {"policy": result}
     for report in reports.values():
         canvas.expect("result", report, Report, "a comparison, a report, or reports by name")

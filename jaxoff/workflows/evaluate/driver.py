@@ -1,12 +1,13 @@
 """Evaluates policies from a real log."""
 
+import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.known import read_inputs
 from jaxoff.logs.reading import Columns
-from jaxoff.workflows.evaluate import findings
+from jaxoff.workflows.evaluate import findings, notes
 from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess, read_resamples
 from jaxoff.workflows.evaluate.certify import certify
 from jaxoff.workflows.evaluate.comparison import Comparison
@@ -156,4 +157,8 @@ def _evaluated(
         name: certify(log.episodes, log.counts, x.probabilities, num_pairs=x.num_pairs, **shared)
         for name, x in zip(supplied, policies, strict=True)
     }
-    return findings.reports(log, assessment, certificates), assessment
+    reports = findings.reports(log, assessment, certificates)
+    for name, report in reports.items():  # Only a user's policy can have a misspelled label.
+        slips = notes.on_labels(log, assessment.problem, assessment.fits[name])
+        reports[name] = dataclasses.replace(report, notes=(*slips, *report.notes))
+    return reports, assessment

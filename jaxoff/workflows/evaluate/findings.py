@@ -4,6 +4,8 @@ import functools
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from jaxoff.intervals.assembly import Interval
 from jaxoff.intervals.fits import Fit
 from jaxoff.intervals.influence import markov_variance, pair_variances
@@ -72,6 +74,10 @@ def reports(
             num_steps=episodes.capacity,
             num_clusters=int(assessment.scores.num_clusters) if assessment.dependent else None,
             unused=dict(log.unused),
+            states=log.states,
+            actions=log.actions,
+            occupancy=np.asarray(fit.solved.slopes.occupancy)[: len(log.states)],
+            visits=np.asarray(problem.counts.visits)[: len(log.states)].astype(np.int64),
         )
 
     return {name: report(name, certificate) for name, certificate in certificates.items()}

@@ -36,6 +36,17 @@ def on_unseen(problem: Problem, fit: Fit, chance: float) -> Iterator[str]:
         )
 
 
+def on_labels(log: Log, problem: Problem, fit: Fit) -> Iterator[str]:
+    """A misspelled state is followed as logged, and so would pass without a sign."""
+    strange = np.flatnonzero((~fit.logged & ~problem.counts.visits.any(axis=1))[: len(log.states)])
+    texts = [log.states[s] for s in strange if isinstance(log.states[s], str)]
+    if texts and fit.reached[fit.logged].any():
+        yield (
+            f"The log has no step in {len(texts):,} of the policy's states, such as {texts[0]!r}. "
+            "If that is misspelled, the state that was meant is followed as logged."
+        )
+
+
 def on_interval(assessment: Assessment, fit: Fit) -> Iterator[str]:
     """Say where the interval rests on little data."""
     problem, clusters = assessment.problem, int(assessment.scores.num_clusters)
@@ -75,7 +86,8 @@ def on_model(check: Calibration | None, dependence: Mapping[str, float | None]) 
     """Say which checks on the model failed."""
     advice = {
         "step": "If a time limit ended episodes, mark them as truncated; if time matters, add it",
-        "previous_state": "Add what is remembered, or what sets episodes apart,",
+        "previous_state": "If the rows are in the right order, add what is remembered, or what "
+        "sets episodes apart,",
     }
     for name, p in dependence.items():
         if p is not None and p < _SIGNIFICANT:
@@ -88,7 +100,8 @@ def on_model(check: Calibration | None, dependence: Mapping[str, float | None]) 
         if gap > 3 * check.stderr and not math.isclose(check.fitted, check.completed, abs_tol=1e-9):
             yield (
                 f"The model values the logged behavior at {check.fitted:.4g}, but it earned "
-                f"{check.completed:.4g}. The state may leave out something that matters."
+                f"{check.completed:.4g}. The state may leave out something that matters, or the "
+                "logging policy may have changed between episodes."
             )
 
 

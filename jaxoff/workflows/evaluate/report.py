@@ -4,6 +4,9 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+from jaxtyping import Float, Int
+
 from jaxoff.logs.labels import Label
 from jaxoff.workflows.shared.result import Result, Section
 from jaxoff.workflows.shared.text import number, quoted, span
@@ -105,6 +108,10 @@ class Report(Result):
         num_steps: Their steps.
         num_clusters: The clusters, if the log has them.
         unused: How many rows could not be used, by reason.
+        states: The labels of the log's states, and of any that the policy adds.
+        actions: The same for actions.
+        occupancy: [S, A], the policy's expected discounted uses of each pair in the fitted model.
+        visits: [S, A], each pair's logged steps. These last four fields are not exported.
     """
 
     value: float
@@ -128,6 +135,10 @@ class Report(Result):
     num_steps: int
     num_clusters: int | None
     unused: Mapping[str, int]
+    states: tuple[Label, ...] = dataclasses.field(repr=False)
+    actions: tuple[Label, ...] = dataclasses.field(repr=False)
+    occupancy: Float[np.ndarray, "S A"] = dataclasses.field(repr=False)
+    visits: Int[np.ndarray, "S A"] = dataclasses.field(repr=False)
 
     @property
     def estimate(self) -> Estimate:
