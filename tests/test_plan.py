@@ -177,3 +177,14 @@ def test_the_command_prints_the_fields_and_saves_a_policy(tmp_path, monkeypatch,
     _, [saved] = jo.logs.read_policies(jo.logs.read("log.csv", columns=columns), ["next.csv"])
     np.testing.assert_allclose(saved.probabilities, plan.probabilities)
     assert main([*command, "--csv", "p.csv"]) == 2
+
+
+def test_a_narrow_pilot_gets_one_sentence_and_a_label_must_read_back(tmp_path):
+    log = pilot()
+    log["action"] = np.array(["left", "right "])[log["action"]]
+    plan = jo.plan(log, dict.fromkeys(range(5), "right "), width=100)
+    assert (plan.episodes, plan.lacking, len(plan.sections())) == (0, (), 1)
+    assert repr(plan).startswith("No more episodes are needed for width 100")
+    with pytest.raises(ValueError, match="would not read back"):
+        plan.to_csv(tmp_path / "next.csv")
+    assert not list(tmp_path.iterdir())

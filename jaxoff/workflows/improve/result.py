@@ -1,20 +1,15 @@
 """What `improve` returns."""
 
 import dataclasses
-import os
-import tempfile
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from jaxoff.logs.labelled import policy_rows
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.logs.policies import read_policies
 from jaxoff.workflows.evaluate.report import Report
-from jaxoff.workflows.shared.result import Result, Section
+from jaxoff.workflows.shared.policy_table import Labelled, PolicyTable
+from jaxoff.workflows.shared.result import Section
 from jaxoff.workflows.shared.text import number, quoted, span
 
 
@@ -29,7 +24,7 @@ class Change:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Improvement(Result):
+class Improvement(PolicyTable):
     """A proposed policy, and whether held-out episodes show that it is better.
 
     Attributes:
@@ -59,29 +54,8 @@ class Improvement(Result):
         policy = self.policy or {log.states[0]: {log.actions[0]: 0.0}}
         return policy_rows(policy, log.columns)
 
-    def to_csv(self, path: str | os.PathLike[str]) -> None:
-        """Write the policy as a table that `jo.evaluate` reads, with `follow_logged=True`.
-
-        Text that a spreadsheet would run as a formula gets a leading quote, which reading removes.
-        A label that text cannot keep, such as one that ends in a space, is refused.
-        """
-        with tempfile.TemporaryDirectory(prefix="jaxoff") as folder:
-            super().to_csv(draft := Path(folder, "policy.csv"))
-            self._check_reads_back(draft)
-        super().to_csv(path)
-
-    def _check_reads_back(self, path: Path) -> None:
-        advice = "would not read back from CSV; save pandas.DataFrame(result.rows()) as Parquet"
-        try:
-            log, [read, *own] = read_policies(
-                self.held_out, [path, *([self.policy] if self.policy else [])], decimal="."
-            )
-        except ValueError as error:
-            raise ValueError(f"the policy's labels {advice}") from error
-        for differs in (abs(read.probabilities - x.probabilities) * x.probabilities for x in own):
-            for state, action in np.argwhere(differs > 1e-12)[:1]:
-                pair = f"state {log.states[state]!r} with action {log.actions[action]!r}"
-                raise ValueError(f"{pair} {advice}")
+    def _exported(self) -> tuple[Labelled, Log]:
+        return self.policy, self.held_out
 
     def sections(self) -> list[Section]:
         """Return the verdict and the largest changes, and then the report."""

@@ -136,7 +136,7 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
             source.states, source.actions, best.behavior * source.listed[:, None]
         ),
         options=options,
-        lacking=_lacking(source, episodes * best.visits),
+        lacking=_lacking(source, episodes * best.visits) if episodes else (),
         width=goal.width,
         present_width=source.present_width,
         notes=tuple(notes(source, goal, limits, best, options)),
@@ -145,7 +145,7 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
         step_limit=source.step_limit,
         num_episodes=source.num_episodes,
         probabilities=best.behavior[: len(source.states)],
-        columns=source.columns,
+        pilot=source.pilot,
     )
 
 

@@ -1,7 +1,7 @@
 """What `plan` returns."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,9 @@ from jaxtyping import Float
 
 from jaxoff.logs.labelled import policy_rows
 from jaxoff.logs.labels import Label
-from jaxoff.workflows.shared.result import Result, Section
+from jaxoff.logs.log import Log
+from jaxoff.workflows.shared.policy_table import Labelled, PolicyTable
+from jaxoff.workflows.shared.result import Section
 from jaxoff.workflows.shared.text import quoted
 
 _LISTED = 5
@@ -48,7 +50,7 @@ class LackingPair:
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Plan(Result):
+class Plan(PolicyTable):
     """How much more data gives an interval of the wanted width, and how to collect it.
 
     Attributes:
@@ -57,7 +59,7 @@ class Plan(Result):
             states of which neither the pilot nor the target says anything.
         options: The same for each way of logging: "planned", "logged" (the present one, if
             known), "uniform" and "target".
-        lacking: The pairs that add most to the present width.
+        lacking: The pairs that add most to the present width, unless it is narrow enough.
         width: The wanted width, from end to end.
         present_width: That of the pilot's interval, or None for a model.
         notes: Warnings and assumptions, in plain words.
@@ -66,7 +68,7 @@ class Plan(Result):
         step_limit: The most steps that a new episode is taken to have.
         num_episodes: The episodes in the pilot.
         probabilities: `behavior` as an array, in the order of the sorted labels.
-        columns: The pilot's names for its state and action columns.
+        pilot: The pilot log, or None for a model.
     """
 
     episodes: int
@@ -81,18 +83,24 @@ class Plan(Result):
     step_limit: int
     num_episodes: int
     probabilities: Float[np.ndarray, "S A"] = dataclasses.field(repr=False)
-    columns: Mapping[str, Sequence[str]] = dataclasses.field(repr=False)
+    pilot: Log | None = dataclasses.field(repr=False)
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the planned behavior as a policy table."""
-        return policy_rows(self.behavior, self.columns)
+        return policy_rows(self.behavior, {} if self.pilot is None else self.pilot.columns)
+
+    def _exported(self) -> tuple[Labelled, Log | None]:
+        return self.behavior, self.pilot
 
     def sections(self) -> list[Section]:
         """Return the headings, each with its table or its sentences."""
-        heading = (
-            f"{self.episodes:,} more episodes give a {100 * self.confidence:.12g}% interval of "
-            f"width {self.width:.3g}. Discount {self.discount:.12g}."
-        )
+        interval = f"a {100 * self.confidence:.12g}% interval of width"
+        discount = f"Discount {self.discount:.12g}."
+        if not self.episodes:
+            present = f"{self.num_episodes:,} give {interval} {self.present_width:.3g}"
+            verdict = f"No more episodes are needed for width {self.width:.3g}"
+            return [Section(f"{verdict}: the pilot's {present}. {discount}")]
+        heading = f"{self.episodes:,} more episodes give {interval} {self.width:.3g}. {discount}"
         if self.present_width is not None:
             heading += f" The pilot's {self.num_episodes:,} give {self.present_width:.3g}."
         options = [{"logging": name, **x.cells()} for name, x in self.options.items()]

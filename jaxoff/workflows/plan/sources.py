@@ -59,7 +59,7 @@ class Source:
         actions: The actions' labels.
         num_episodes: The episodes in hand.
         present_width: The width that they give.
-        columns: The pilot's names for its state and action columns.
+        pilot: Their log.
     """
 
     mdp: MDP
@@ -75,7 +75,7 @@ class Source:
     actions: Sequence[Label]
     num_episodes: int = 0
     present_width: float | None = None
-    columns: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
+    pilot: Log | None = None
 
 
 def from_model(mdp: MDP, policy: Any, behavior: Any, goal: Goal) -> Source:
@@ -129,7 +129,7 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal, **reading: Any
         mdp, _forecast(log, assessment, goal.width).matched(width),
         *_lifetime(log, float(mdp.discount), goal.step_limit), fitted.policy * mdp.available,
         logged, counts.visits, ~named & goal.follow_logged, named | shown,
-        log.states, log.actions, log.episodes.num_episodes, width, log.columns,
+        log.states, log.actions, log.episodes.num_episodes, width, log,
     )  # fmt: skip
 
 
