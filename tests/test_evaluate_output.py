@@ -1,6 +1,7 @@
 """How reports are shown and exported, and the command that prints them."""
 
 import csv
+import io
 import json
 
 import pandas as pd
@@ -81,3 +82,15 @@ def test_the_command_compares_policies(files, capsys):
 def test_the_command_explains_a_mistake(files, capsys, extra, message):
     assert main([*files, *extra]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_command_notes_a_strange_state_in_any_encoding(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    log = {"id": range(40), "mood": ["calm", "cross"] * 20, "action": "x", "reward": range(40)}
+    pd.DataFrame(log).to_csv("log.csv")
+    pd.DataFrame({"state": ["calm", "cr\u00f6s"], "action": "x"}).to_csv("p.csv")
+    monkeypatch.setattr("sys.stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    options = "--follow-logged --ends terminated --columns episode=id,state=mood"
+    assert main(["evaluate", "log.csv", "--policy", "p.csv", *options.split()]) == 0
+    out.seek(0)
+    assert r"1 of the policy's states, such as 'cr\xf6s'" in out.read()

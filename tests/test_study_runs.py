@@ -1,9 +1,11 @@
 """Studies that are stopped and resumed, spread over devices and processes, or swept."""
 
+import re
 import socket
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -87,12 +89,16 @@ def test_two_processes_of_two_devices_give_the_result_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"
-    code = f"""{SETUP}
-jax.config.update("jax_num_cpu_devices", 2)
-jax.distributed.initialize(
+    page = (Path(__file__).parents[1] / "docs" / "studies.md").read_text()
+    [script] = re.findall(r"^```py\n(.*?)^```", page, re.DOTALL | re.MULTILINE)
+    launch = f"""initialize(
     "{address}", 2, int(sys.argv[1]), coordinator_bind_address="{address}",
     cluster_detection_method="deactivate",
-)
+)"""
+    script = script.replace("initialize()", launch).replace("10**7", "300, memory=2**21")
+    code = f"""{SETUP}
+jax.config.update("jax_num_cpu_devices", 2)
+{script}
 assert (jax.local_device_count(), jax.device_count()) == (2, 4)
 study([100, 10**9], 300, memory=2**21, output="study.jsonl")
 np.save(sys.argv[1], study([100, 10**9], 1001, memory=2**21, output="study.jsonl").estimates)
@@ -103,6 +109,7 @@ np.save(sys.argv[1], study([100, 10**9], 1001, memory=2**21, output="study.jsonl
     finally:
         for process in processes:
             process.kill()
+    assert jo.load_study(tmp_path / "large.jsonl").num_datasets == 300
     results = [np.load(tmp_path / f"{x}.npy") for x in "01"]
     results.append(jo.load_study(tmp_path / "study.jsonl").estimates)
     np.testing.assert_allclose(

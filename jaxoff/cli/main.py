@@ -11,8 +11,8 @@ from jaxoff.cli import evaluate, improve, plan, study
 _SUBCOMMANDS = {"evaluate": evaluate, "improve": improve, "plan": plan, "study": study}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status."""
+def make_parser() -> argparse.ArgumentParser:
+    """Declare the subcommands and their options."""
     parser = argparse.ArgumentParser(
         prog="jaxoff", description="Tabular, model-based offline reinforcement learning."
     )
@@ -21,7 +21,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
         module.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    args = make_parser().parse_args(argv)
     try:
         result = _SUBCOMMANDS[args.command].run(args)
         if getattr(args, "csv", None):
@@ -31,5 +36,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 2
     except KeyboardInterrupt:
         return 130
-    print(json.dumps(result.to_dict(), allow_nan=False) if args.json else result)
+    text = json.dumps(result.to_dict(), allow_nan=False) if args.json else str(result)
+    encoding = sys.stdout.encoding or "utf-8"  # A pipe on Windows cannot take every label.
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
     return 0

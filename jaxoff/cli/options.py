@@ -1,6 +1,7 @@
 """The options that the subcommands which read a log share."""
 
 import argparse
+import re
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,8 @@ def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     """Return the shared options and these of a subcommand's own, as its workflow takes them."""
     names = [*(name.replace("-", "_") for name in _SHARED), *own]
     options = {name: getattr(args, name) for name in names if name in args}
-    return options | {"columns": dict(map(_column, args.columns)) or None}
+    pairs = (pair for text in args.columns for pair in re.split(r",(?=\w+=)", text))
+    return options | {"columns": dict(map(_column, pairs)) or None}
 
 
 def protect_inputs(args: argparse.Namespace, *others: str | None) -> None:
