@@ -188,3 +188,9 @@ def test_coverage_takes_a_report_even_with_a_loop_by_accident(axis):
     assert "occupancy" not in report.to_dict()
     with pytest.raises(TypeError, match="with an occupancy"):
         jo.plot.coverage(jo.logs.read(log, ends="terminated"))
+
+
+def test_a_short_logarithmic_axis_has_plain_ticks(study, axis):
+    jo.plot.errors(study, axis=axis).figure.draw_without_rendering()
+    assert {"10", "20", "50", "100"} <= {x.get_text() for x in axis.get_xticklabels()}
+    assert not any(x.get_text() for x in axis.get_xticklabels(minor=True))

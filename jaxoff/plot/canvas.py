@@ -70,10 +70,22 @@ def finish(axis: Axes, xlabel: str, ylabel: str | None = None, **legend: Any) ->
         axis.set_ylabel(ylabel, **AS_TEXT)
     axis.grid(True, axis="x" if ylabel is None else "both", alpha=0.25)
     axis.set_axisbelow(True)
+    for side in (axis.xaxis, axis.yaxis):
+        _plain_ticks(side)
     if axis.get_legend_handles_labels()[0]:
         for entry in axis.legend(fontsize="small", **legend).get_texts():
             entry.set(**AS_TEXT)
     return axis
+
+
+def _plain_ticks(side: Any) -> None:
+    """Over a short logarithmic range, write 30 and 50 where matplotlib crowds in powers of ten."""
+    low, high = sorted(side.get_view_interval())
+    if side.get_scale() == "log" and 1e-3 < low < high < min(30 * low, 1e6):
+        ticker = require_extra("matplotlib.ticker", "plot")
+        side.set_major_locator(ticker.LogLocator(subs=(1, 2, 3, 5)))
+        side.set_major_formatter("{x:,g}")
+        side.set_minor_formatter(ticker.NullFormatter())
 
 
 def finish_rows(axis: Axes, xlabel: str) -> Axes:
