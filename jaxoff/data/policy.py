@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, namespace
+from jaxoff.data.arrays import Array, ArrayLike, cast, concrete, divide, kernel, namespace
 
 
 def read_policy(
@@ -15,6 +15,14 @@ def read_policy(
     Rows of terminal states are ignored: they come back as zeros.
     """
     policy = checks.numeric(name, policy, available.shape, available.shape[:1])
+    # Under a bare `vmap` or `grad`, dispatching each check alone takes milliseconds.
+    check = _checked if concrete(policy, available) else _compiled
+    return check(policy, available, np.dtype(dtype), name)
+
+
+def _checked(
+    policy: Array, available: Bool[Array, "S A"], dtype: np.dtype, name: str
+) -> tuple[Array, Bool[Array, ""]]:
     live = available.any(axis=1)
     if policy.ndim == 2:
         policy, valid = checks.distributions(name, policy, dtype, live)
@@ -26,6 +34,9 @@ def read_policy(
         used = as_probabilities(policy, available.shape[1], dtype) > 0
     message = name + " uses action {1} in state {0}, where it is not available"
     return policy, valid & checks.require(~used | available | ~live[:, None], message)
+
+
+_compiled = kernel("dtype", "name")(_checked)
 
 
 def as_probabilities(policy: Array, num_actions: int, dtype: np.dtype) -> Float[Array, "S A"]:

@@ -14,8 +14,7 @@ from jaxoff.data.batching import mapped
 from jaxoff.data.tuning import num_cores
 
 T = TypeVar("T")
-_TILE, _LARGE = 2**14, 2**19  # Entries that stay in cache, and that are worth the loop.
-_LEAST = 8  # Fewer items than this gain nothing from being batched.
+_LARGE = 2**19  # A batch of fewer entries is not worth the loop.
 
 
 def tiled(function: Callable[..., T], entries: int, tile: int, *args: Any) -> T:
@@ -33,18 +32,13 @@ def tiled(function: Callable[..., T], entries: int, tile: int, *args: Any) -> T:
     return wrapped(*args)
 
 
-def mapped_in_tiles(function: Callable[..., T], entries: int, shared: Any, *batched: Any) -> T:
+def mapped_in_tiles(function: Callable[..., T], tile: int, shared: Any, *batched: Any) -> T:
     """Map `function(shared, *item)` over a traced batch; on a CPU, a tile at a time."""
-    args, size, tile = (shared, *batched), len(jax.tree.leaves(batched)[0]), tile_size(entries)
+    args, size = (shared, *batched), len(jax.tree.leaves(batched)[0])
     flags = (False,) * len(jax.tree.leaves(shared)) + (True,) * len(jax.tree.leaves(batched))
-    if jax.default_backend() != "cpu" or (1 < tile >= size):
+    if jax.default_backend() != "cpu" or tile >= max(size, 2):
         return _mapped(function, flags, args)
     return _in_tiles(function, flags, args, 0, size, tile)
-
-
-def tile_size(entries: int) -> int:
-    """Return how many items of this size a CPU should take at once."""
-    return _TILE // entries if _TILE // entries >= _LEAST else 1
 
 
 def _batched(

@@ -40,8 +40,11 @@ def tally_paths(legend: Legend, paths: Paths) -> Counts:
         return tally_arcs(legend, arcs[:-1], valid)
     legend = jax.lax.optimization_barrier(legend)
     model, size, pairs = legend.layout, legend.reward.size, legend.layout.available.size
-    events = jnp.append(legend.event, 2 * size)
-    event, position = lookup(events, paths.steps), jnp.arange(len(paths.steps), dtype=jnp.int32)
+
+    def events(arcs: Array) -> Array:
+        return jnp.where(arcs < rest, lookup(legend.event, jnp.minimum(arcs, rest - 1)), 2 * size)
+
+    event, position = events(paths.steps), jnp.arange(len(paths.steps), dtype=jnp.int32)
     cell = event % size
     steps = Tally.of((event < 2 * size).astype(int), lookup(legend.reward.ravel(), cell))
     layout = _own_layout(model, cell)
@@ -55,7 +58,7 @@ def tally_paths(legend: Legend, paths: Paths) -> Counts:
         pairs + jnp.where(event < size, first, len(cell)), layout.next_state.shape
     )
     stopped = steps.gathered(jnp.where(event < size, pairs, layout.spill), model.available.shape)
-    starts = scatter(jnp.zeros(model.num_states, int), lookup(events, paths.starts) - 2 * size, 1)
+    starts = scatter(jnp.zeros(model.num_states, int), events(paths.starts) - 2 * size, 1)
     return Counts(layout, cells, stopped, _none_like(stopped), starts, valid)
 
 

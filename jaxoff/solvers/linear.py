@@ -10,7 +10,6 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import Array, anywhere
 from jaxoff.data.batching import when_batched
-from jaxoff.data.tiles import tile_size
 from jaxoff.data.tuning import tuning
 from jaxoff.solvers import blocked, dense, krylov, small
 from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying
@@ -18,6 +17,7 @@ from jaxoff.solvers.reach import surely_ends
 
 # A solve loses about eps x episode length of relative accuracy. Beyond this it is refused.
 MAX_ROUNDING = 0.01
+_CACHED_CELLS, _LEAST_TILE = 2**14, 8  # Fewer models than that gain nothing from being batched.
 
 
 class Resolvent(NamedTuple):
@@ -45,7 +45,12 @@ def is_direct(num_states: int, num_cells: int) -> bool:
 
 def batch_tile(num_states: int, num_cells: int) -> int:
     """Return how many models of a large batch a CPU should solve together."""
-    return blocked.TILE if _in_blocks(num_states, num_cells) else tile_size(num_cells)
+    if _in_blocks(num_states, num_cells):
+        return blocked.TILE
+    fitting = _CACHED_CELLS // num_cells
+    if num_states <= tuning().small_system and fitting >= small.TILE // 16:
+        return max(fitting, small.TILE)
+    return fitting if fitting >= _LEAST_TILE else 1
 
 
 def _in_blocks(num_states: int, num_cells: int) -> bool:

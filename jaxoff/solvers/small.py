@@ -15,6 +15,8 @@ from jaxtyping import Float
 from jaxoff.data.arrays import Array
 from jaxoff.data.batching import batch_last
 
+TILE = 48  # A CPU takes up to three times as long for each system of a batch below 40.
+
 
 def factorise(build: Callable[..., Float[Array, "S S"]], *parts: Any) -> Float[Array, "S S"]:
     """Return the steps that invert the matrix `build(*parts)`."""

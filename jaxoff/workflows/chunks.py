@@ -17,7 +17,7 @@ T = TypeVar("T")
 DEFAULT_MEMORY = 2**30
 # On a CPU, a chunk should amortise each operation's overhead and still stay in cache.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 65_536
-_CPU_CHUNK_BYTES, _CPU_LEAST = 2**25, 4
+_CPU_CHUNK_BYTES, _CPU_LEAST = 2**25, 16
 _ALIASING = 128  # Rows of this or a higher power of two evict each other from a cache.
 _QUIET_SECONDS = 3.0
 

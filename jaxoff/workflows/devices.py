@@ -1,6 +1,7 @@
 """Spreads a batch over this process's devices, and chunks over a cluster's processes."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -18,13 +19,13 @@ def _mesh() -> Mesh:
     return Mesh(np.array(jax.local_devices()), ("batch",), axis_types=(AxisType.Auto,))
 
 
-def spread(function: Callable[..., T], shared: Any, *batched: Any, entries: int = 1) -> T:
+def spread(function: Callable[..., T], shared: Any, *batched: Any, tile: int = sys.maxsize) -> T:
     """Map `function(shared, *item)` over a batch, of which each local device takes a part.
 
     With `shard_map`, each device's loops end on their own and nothing is communicated. A CPU
-    takes as many items at once as fit its cache, if each works on `entries` numbers.
+    takes `tile` items at a time.
     """
-    mapped: Callable[..., T] = functools.partial(mapped_in_tiles, function, entries)
+    mapped: Callable[..., T] = functools.partial(mapped_in_tiles, function, tile)
     if jax.local_device_count() > 1:
         part = PartitionSpec("batch")
         specs = (PartitionSpec(), *[part] * len(batched))

@@ -26,7 +26,7 @@ from jaxoff.sampling.request import Request
 from jaxoff.sampling.tallies import is_sparse, tally_arcs, tally_paths
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.evaluation import value
-from jaxoff.solvers.linear import is_direct
+from jaxoff.solvers.linear import batch_tile, is_direct
 from jaxoff.solvers.quantity import evaluated, start_value
 from jaxoff.solvers.reach import reachable
 from jaxoff.workflows.devices import replicated, spread
@@ -184,7 +184,7 @@ def _score_counts(
     def one(task: Task, key: PRNGKeyArray, drawn: tuple[Array, Array]) -> Scores:
         return _score(key, task, tally_arcs(task.legend, *drawn), None, methods)
 
-    return spread(one, task, keys, drawn, entries=task.legend.reward.size)
+    return spread(one, task, keys, drawn, tile=_tile(task, 0))
 
 
 @kernel("methods", "num_episodes", "capacity")
@@ -202,7 +202,11 @@ def _score_paths(
         steps = as_episodes(task.legend, paths) if whole else None
         return _score(key, task, tally_paths(task.legend, paths), steps, methods)
 
-    return spread(one, task, keys, paths, entries=task.legend.reward.size + capacity)
+    return spread(one, task, keys, paths, tile=_tile(task, capacity))
+
+
+def _tile(task: Task, capacity: int) -> int:
+    return batch_tile(len(task.target), task.legend.reward.size + capacity)
 
 
 def _score(
