@@ -8,10 +8,11 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
+from jaxoff.data import tuning
 from jaxoff.sampling import eliminate_states, move_crowd, walk
 from jaxoff.sampling.counts import choose
 from jaxoff.sampling.request import read_request
-from tests.helpers import assert_lowers_for_cuda, keys, uniform
+from tests.helpers import assert_lowers_for_cuda, dense_values, keys, random_tables, uniform
 
 # (state, action, successor, probability, reward, terminated): loops, a successor that repeats with
 # another reward, both kinds of entry into a state, an unavailable action, and an unreachable trap.
@@ -299,3 +300,21 @@ def test_a_behavior_that_never_ends_is_refused_or_flagged():
 def test_a_bad_number_of_episodes_is_named(num_episodes):
     with pytest.raises(ValueError, match="num_episodes must be"):
         jo.sample_counts(keys(1)[0], MDP, BEHAVIOR, num_episodes)
+
+
+def test_an_accelerators_constants_keep_the_law_and_the_values(monkeypatch, x64):
+    monkeypatch.setattr(tuning, "_CPU", tuning._ACCELERATOR)
+    # No other test has these shapes, so none shares their compiled code.
+    transition, reward, start, policy = random_tables(3, 7, 5)
+    mdp = jo.MDP.from_dense(transition, reward, 0.8, start)
+    exact = dense_values(transition, reward, 0.8, policy)
+    np.testing.assert_allclose(jo.state_values(mdp, policy), exact)
+    for sampler in (jo.sampling.walk, jo.sampling.eliminate_states):
+
+        def earned(key, sampler=sampler):
+            counts = jo.sample_counts(key, mdp, policy, 37, sampler=sampler)
+            return (counts.visits * reward).sum() / 37, counts.starts.sum()
+
+        returns, starts = jax.jit(jax.vmap(earned))(keys(200))
+        assert (starts == 37).all()
+        assert abs(returns.mean() - start @ exact) < 4 * returns.std() / 200**0.5
