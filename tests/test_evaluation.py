@@ -238,3 +238,16 @@ def test_a_large_estimate_from_few_steps_is_solved_as_its_table_is(x64):
     exact = dense_values(np.asarray(model.to_dense()), reward, 0.9, policy)
     np.testing.assert_allclose(jo.state_values(model, policy), exact, atol=1e-12)
     assert (jo.occupancy(model, policy) * reward).sum() == pytest.approx(start @ exact)
+
+
+def test_a_large_constant_batch_can_be_mapped_inside_jit(x64):
+    transition, reward, start, policy = random_tables(0, 12, 3)
+    mdp, scales = jo.MDP.from_dense(transition, reward, 0.9, start), np.linspace(1, 2, 2000)
+    rewards = scales[:, None, None] * reward
+
+    def values():
+        scaled = jax.vmap(lambda r: jo.value(dataclasses.replace(mdp, pair_reward=r), policy))
+        return scaled(rewards)
+
+    exact = start @ dense_values(transition, reward, 0.9, policy)
+    np.testing.assert_allclose(jax.jit(values)(), scales * exact)

@@ -170,6 +170,7 @@ def distributions(
 @kernel()
 def _sum_unless_negative(rows: Float[Array, "... N"]) -> Float[Array, "..."]:
     """A reduction to two results is one pass, and XLA stores nothing on the way to it."""
+    rows = jax.lax.optimization_barrier(rows)
     total, signs = jax.lax.reduce(
         (rows, rows >= 0),
         (np.zeros((), rows.dtype), np.True_),

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import jax
@@ -11,7 +10,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from jaxoff.data.arrays import concrete, kernel
 from jaxoff.data.batching import mapped
-from jaxoff.data.tuning import num_cores
+from jaxoff.data.cores import num_cores, threads
 
 T = TypeVar("T")
 _LARGE = 2**19  # A batch of fewer entries is not worth the loop.
@@ -23,13 +22,15 @@ def tiled(function: Callable[..., T], entries: int, tile: int, *args: Any) -> T:
     JAX's own `vmap` would stream the whole batch through memory once for each operation.
     Derivatives are those of the function, batched as usual.
     """
-    if concrete(args) or jax.default_backend() != "cpu":
+    # Among several devices the batch may be sharded, and a loop over it would gather it.
+    if concrete(args) or jax.default_backend() != "cpu" or jax.device_count() > 1:
         return function(*args)
     batching = jax.custom_batching.custom_vmap(function)
     batching.def_vmap(functools.partial(_batched, function, entries, tile))
     wrapped = jax.custom_jvp(lambda *args: batching(*args))
     wrapped.defjvp(functools.partial(_plain_jvp, function), symbolic_zeros=True)
-    return wrapped(*args)
+    # This also makes every argument traced under `jit`, where threads could not be used.
+    return wrapped(*jax.device_put(args))
 
 
 def mapped_in_tiles(function: Callable[..., T], tile: int, shared: Any, *batched: Any) -> T:
@@ -63,14 +64,13 @@ def _on_all_cores(
 ) -> T:
     """XLA runs a loop on one core, so each share of the batch is dispatched by its own thread."""
     count, x64 = -(-size // num_cores()), jax.config.values["jax_enable_x64"]
-    args, firsts = jax.device_put(args), [*range(0, size - count, count), size - count]
+    firsts = [*range(0, size - count, count), size - count]
 
     def share(first: int) -> T:
         with jax.enable_x64(x64):
             return jax.block_until_ready(_in_tiles(function, flags, args, first, count, tile))
 
-    with ThreadPoolExecutor(len(firsts)) as pool:
-        return _joined(list(pool.map(share, firsts)), size)
+    return _joined(list(threads(num_cores()).map(share, firsts)), size)
 
 
 @kernel("size")

@@ -1,6 +1,5 @@
 """The constants by which samplers and solvers are chosen and shaped, for each kind of device."""
 
-import os
 from typing import NamedTuple
 
 import jax
@@ -39,11 +38,6 @@ _ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0)
 def tuning() -> Tuning:
     """Return the constants for JAX's default device."""
     return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
-
-
-def num_cores() -> int:
-    """Return the number of CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def rounded_up(size: int) -> int:

@@ -1,7 +1,8 @@
 """Runs a batched computation in chunks that fit a memory budget, side by side, in float64."""
 
+import collections
+import concurrent.futures
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from operator import itemgetter
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ import numpy as np
 from jaxtyping import Int
 from tqdm import tqdm
 
-from jaxoff.data.tuning import num_cores
+from jaxoff.data.cores import num_cores, threads
 from jaxoff.workflows.devices import from_all_processes, processes_agree
 
 T = TypeVar("T")
@@ -73,22 +74,23 @@ def chunks(
             numbers = first + host * size + np.arange(size, dtype=np.uint32)
             return jax.tree.map(np.array, run(numbers))
 
-    pool, shown = ThreadPoolExecutor(workers), progress and host == 0
+    jobs = collections.deque(threads(workers).submit(chunk, first) for first in firsts)
     bar = tqdm(
         total=indices.stop,
         initial=indices.start,
         unit=unit,
         delay=_QUIET_SECONDS,
         mininterval=1,
-        disable=not shown,
+        disable=not progress or host > 0,
     )
     try:
-        for first, part in zip(firsts, pool.map(chunk, firsts), strict=True):
+        for first in firsts:
+            part = jobs.popleft().result()
             kept = slice(min(size * hosts, indices.stop - first))
             yield jax.tree.map(itemgetter(kept), from_all_processes(part) if cluster else part)
             bar.update(kept.stop)
     finally:
-        pool.shutdown(cancel_futures=True)
+        concurrent.futures.wait([job for job in jobs if not job.cancel()])
         bar.close()
 
 

@@ -10,8 +10,8 @@ import numpy as np
 from jaxtyping import Int
 
 from jaxoff.data.arrays import run_starts
+from jaxoff.data.cores import num_cores
 from jaxoff.data.episodes import Episodes, map_steps
-from jaxoff.data.tuning import num_cores
 
 T = TypeVar("T")
 Index = slice | Int[np.ndarray, " M"]
