@@ -1,5 +1,6 @@
 """Runs a job in a fresh process, for its peak memory."""
 
+import gc
 import multiprocessing
 import resource
 import sys
@@ -24,7 +25,9 @@ def measured(job: str, function: Callable[..., Any], *args: object) -> Row:
 
 
 def _measure(function: Callable[..., Any], *args: object) -> tuple[float, float, int]:
-    first, second = (seconds(lambda: function(*args)) for _ in range(2))
+    first = seconds(lambda: function(*args))
+    gc.collect()  # JAX lets go of the first call's NumPy arrays only now.
+    second = seconds(lambda: function(*args))
     status = Path("/proc/self/status")
     if status.exists():  # On Linux, getrusage also counts the parent's peak.
         return first, second, 1024 * int(status.read_text().split("VmHWM:")[1].split()[0])
