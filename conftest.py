@@ -1,9 +1,14 @@
 """Settings shared by the tests and the docstring examples."""
 
 import os
+from importlib.metadata import version
 
 # The tests spend their time compiling, and little of it running what they compiled.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1" and version("jaxlib").startswith("0.10."):
+    # XLA aborts on a flag that it does not know, so other versions go without.
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", flags)
 os.environ["MPLBACKEND"] = "agg"
 
 import jax
