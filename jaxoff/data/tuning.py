@@ -30,8 +30,8 @@ class Tuning(NamedTuple):
 
 
 _CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40, 384)
-# Not measured. An accelerator pays for each operation in a chain and little for its width, so
-# these make loops short and wide.
+# An accelerator pays for each operation in a chain and little for its width, so these make loops
+# short and wide. `lanes` and `small_system` were compared on an H100; the rest are estimates.
 _ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0)
 
 

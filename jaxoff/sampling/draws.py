@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxoff.data.arrays import Array, ArrayLike, anywhere, lookup, scatter
+from jaxoff.data.arrays import Array, ArrayLike, anywhere, lookup
 from jaxoff.data.tuning import tuning
 from jaxoff.sampling import bits
 from jaxoff.sampling.bits import Word
@@ -90,17 +90,19 @@ def _until_accepted(
         draws, entry, state, arguments = carry
         draw, accepted = attempt(*arguments)
         draw = jnp.where(accepted, draw, -1).astype(dtype)
-        draws = scatter(draws, jnp.where(entry < end, entry, spare), draw, "set")
+        # Finished lanes write nowhere: on a GPU, writes to one spare place queue up for seconds.
+        place = jnp.where(entry < end, entry, spare + lanes)
+        draws = draws.at[place].set(draw, mode="drop", unique_indices=True)
         entry = jnp.where(draw >= 0, entry + len(lanes), entry)
         return draws, entry, *inputs(entry, state)
 
     start = (
-        jnp.zeros(spare + 1, dtype),
+        jnp.zeros(spare, dtype),
         lanes,
         *inputs(lanes, bits.substreams(streams, rows).flat()),
     )
     draws = jax.lax.while_loop(lambda carry: anywhere(carry[1] < end), turn, start)[0]
-    return draws[:-1].reshape(width, batch)
+    return draws.reshape(width, batch)
 
 
 def _invert(uniform: Array, trials: Array, chance: Array) -> Int[Array, "W D"]:

@@ -16,8 +16,8 @@ from jaxoff.workflows.devices import from_all_processes, processes_agree
 
 T = TypeVar("T")
 DEFAULT_MEMORY = 2**30
-# On a CPU, a chunk should amortise each operation's overhead and still stay in cache.
-_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 65_536
+# A chunk should amortise each operation's overhead and still stay in cache, on a GPU too.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 16_384
 _CPU_CHUNK_BYTES, _CPU_LEAST = 2**25, 16
 _ALIASING = 128  # Rows of this or a higher power of two evict each other from a cache.
 _QUIET_SECONDS = 3.0
