@@ -316,10 +316,14 @@ def test_a_stated_range_is_certified_and_enforced():
 
 
 def test_logs_of_similar_size_share_a_compilation():
-    jo.evaluate(decisions(np.arange(30), "ab"), {"s": "a"})
-    before = linearise._cache_size()
-    wandering(0, lambda step, previous: 0)
-    assert linearise._cache_size() == before
+    linearise.clear_cache()
+    for states, size in ((3, 40), (11, 90)):
+        random = np.random.default_rng(size)
+        state, action, next_state = random.integers([[states], [2], [states]], size=(3, size))
+        log = {"state": state, "action": action, "next_state": next_state}
+        log |= {"episode": np.arange(size), "reward": random.random(size)}
+        jo.evaluate(log, [0] * states, 0.7, ends="truncated")
+    assert linearise._cache_size() == 1
 
 
 @pytest.mark.parametrize(
