@@ -44,3 +44,9 @@ def rounded_up(size: int) -> int:
     """Round up by less than an eighth, so that similar sizes share their compiled code."""
     grain = 2 ** max(size.bit_length() - 4, 0)
     return -(-size // grain) * grain
+
+
+def bucket(size: int, least: int, small: int = 256) -> int:
+    """Round up to a power of two while that is `small`, and beyond as `rounded_up` does."""
+    size = max(size, least)
+    return 1 << (size - 1).bit_length() if size <= small else rounded_up(size)

@@ -180,13 +180,14 @@ def _factorised(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Floa
     index = chains.links.group[None] * len(rhs) + chains.links.columns[0]
 
     def solve(flow: Array, jump: Array, background: Array, rhs: Array) -> Float[Array, " S"]:
-        return dense.solve(dense.factorise(_system, (index, reached, flow, jump, background)), rhs)
+        return dense.solve(dense.factorise(_system, index, reached, flow, jump, background), rhs)
 
     return jax.vmap(solve, -1, -1)(chains.flow, chains.jump, chains.background, rhs)
 
 
-def _system(parts: tuple[Array, ...]) -> Float[Array, "S S"]:
-    index, reached, flow, jump, background = parts
+def _system(
+    index: Array, reached: Array, flow: Array, jump: Array, background: Array | None
+) -> Float[Array, "S S"]:
     moves = scatter(jnp.zeros(len(jump) ** 2, flow.dtype), index, flow).reshape(len(jump), -1)
     if background is not None:
         moves += jump[:, None] * background[None]

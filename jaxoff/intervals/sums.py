@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.arrays import Array, cast, concrete, lookup, namespace, pytree, scatter, sort_order
-from jaxoff.data.tuning import rounded_up
+from jaxoff.data.tuning import bucket
 
 _WIDTHS, _SCATTER_COST = (1, 2, 4, 8), 3
 _FEW = 1024  # Up to this size, waste costs nothing beside a compilation.
@@ -59,7 +59,7 @@ def stored(table: Float[Array, "N B"]) -> Float[Array, "N B"]:
 
 def roomy(size: int) -> int:
     """Round a size up, so that similar logs share their compiled code."""
-    return rounded_up(size) if size > _FEW else max(64, 1 << (size - 1).bit_length())
+    return bucket(size, 64, _FEW)
 
 
 def _rows(group: Array, size: int, kept: Array) -> tuple[Int[Array, " R"], Int[Array, "K R"]]:

@@ -9,15 +9,9 @@ from jaxoff.data.arrays import Array
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes, map_steps
 from jaxoff.data.layout import Layout
-from jaxoff.data.tuning import rounded_up
+from jaxoff.data.tuning import bucket
 
 _SMALL = 2**14  # Up to this many cells, waste costs nothing beside a compilation.
-
-
-def bucket(size: int, least: int) -> int:
-    """Round a small size up to a power of two, and a large one as `rounded_up` does."""
-    size = max(size, least)
-    return 1 << (size - 1).bit_length() if size <= 256 else rounded_up(size)
 
 
 def padded_counts(counts: Counts) -> tuple[Counts, Int[np.ndarray, " R*K+1"]]:
