@@ -17,6 +17,7 @@ class Tuning(NamedTuple):
         flops_per_cell: LU is chosen while S**3 is below this many times the number of cells.
         small_system: The most states whose systems are solved by plain elimination.
         blocked_system: The most whose batched systems are solved by blocks.
+        sparse_patience: How many sparse products a large chain is given before SciPy takes over.
     """
 
     steps_per_split: int
@@ -27,12 +28,13 @@ class Tuning(NamedTuple):
     flops_per_cell: int
     small_system: int
     blocked_system: int
+    sparse_patience: int
 
 
-_CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40, 384)
+_CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40, 384, 32)
 # An accelerator pays for each operation in a chain and little for its width, so these make loops
 # short and wide. `lanes` and `small_system` were compared on an H100; the rest are estimates.
-_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0)
+_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0, 512)
 
 
 def tuning() -> Tuning:

@@ -16,7 +16,8 @@ from jaxoff.data.arrays import Array, divide, lookup, pytree, scatter
 from jaxoff.intervals.sums import Sums, stored
 from jaxoff.intervals.support import Support
 from jaxoff.solvers import dense, krylov
-from jaxoff.solvers.linear import MAX_ROUNDING
+from jaxoff.solvers.chain import Chain
+from jaxoff.solvers.linear import MAX_ROUNDING, eliminated, patience
 
 # An iterative solve stops at this share of the residual that the point estimate's values leave.
 TOLERANCE = 1e-8
@@ -204,5 +205,15 @@ def _iterated(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[
     links = chains.links
     staying = links.total(lambda to, flow: flow * (to == links.group)[:, None], chains.flow)
     diagonal = jnp.maximum(1 - reached * staying, jnp.finfo(rhs.dtype).eps).ravel()
-    solve = functools.partial(krylov.solve, norm=krylov.max_norm, tolerance=TOLERANCE)
-    return solve(system, rhs.ravel(), diagonal=diagonal).reshape(rhs.shape)
+    options = {"norm": krylov.max_norm, "tolerance": TOLERANCE, "budget": patience(len(rhs))}
+    found = krylov.solve(system, rhs.ravel(), diagonal=diagonal, **options)  # type: ignore[arg-type]
+
+    def rescue(flow: Array, jump: Array, law: Array | None, rhs: Array, found: Array) -> Array:
+        # A chain has a leading row for each state. Here those are empty, and every link spills.
+        cells = (jnp.pad(x.T, ((len(rhs), 0), (0, 0))) for x in (links.columns[0], flow))
+        shared = jump[:, None], (0 * jump if law is None else law)[None]
+        chain = Chain(*(*cells, links.group, *shared, rhs, reached[:, 0], jnp.ones((), rhs.dtype)))
+        return eliminated(chain, reached[:, 0].astype(rhs.dtype), rhs, found)
+
+    parts = chains.flow, chains.jump, chains.background, rhs, found.reshape(rhs.shape)
+    return jax.vmap(rescue, -1, -1)(*parts)

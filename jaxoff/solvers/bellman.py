@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 from jaxoff.data.arrays import Array, anywhere, lookup, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.solvers.backup import ending_probability, lookahead
-from jaxoff.solvers.ending import ending_policy
+from jaxoff.solvers.ending import best_action, ending_policy
 
 
 @pytree
@@ -49,8 +49,8 @@ class Bellman:
         return jnp.abs(values).max() + self.reward_scale
 
 
-def prepared(mdp: MDP) -> Bellman:
-    """Work out once what every backup would need."""
+def prepared(mdp: MDP, *, ending: bool) -> Bellman:
+    """Work out once what every backup would need. Only discount 1 needs a policy's `ending`."""
     layout, dtype = mdp.layout, mdp.probability.dtype
     sizes = jnp.abs(mdp.pair_reward)
     if mdp.cell_reward is not None:
@@ -64,7 +64,12 @@ def prepared(mdp: MDP) -> Bellman:
         lambda: False,
     )
     leaks = mdp.terminal.any() | ends | (mdp.discount >= 1)
-    first, allowed = ending_policy(mdp)
+    first, allowed = best_action(mdp.available), mdp.available
+    if ending:
+        free = first, allowed
+        first, allowed = jax.lax.cond(
+            anywhere(mdp.discount >= 1), lambda: ending_policy(mdp), lambda: free
+        )
     plain = dataclasses.replace(mdp, pair_reward=mdp.reward, cell_reward=None)
     barred = jnp.where(allowed.any(axis=1), -jnp.inf, 0).astype(dtype)
     return Bellman(

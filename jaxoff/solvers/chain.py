@@ -82,7 +82,8 @@ def _may_end(mdp: MDP, weight: Float[Array, "S A"]) -> Bool[Array, " S"]:
     return jax.lax.cond(anywhere(mdp.discount >= 1), terminates, lambda: stops)
 
 
-def _row_states(chain: Chain) -> Int[Array, "R 1"]:
+def row_states(chain: Chain) -> Int[Array, "R 1"]:
+    """Return the state that each row of cells leaves."""
     head = len(chain.flow) - len(chain.spill)
     blocks = jnp.arange(head, dtype=np.int32) // (head // len(chain.reward))
     return jnp.concatenate([blocks, chain.spill])[:, None]
@@ -103,7 +104,7 @@ def _per_state(chain: Chain, term: Callable[[tuple], Array]) -> Float[Array, " S
 def staying(chain: Chain) -> Float[Array, " S"]:
     """Return the diagonal of P, without its shared part."""
     return _per_state(
-        chain, jnp.where(chain.next_state == _row_states(chain), chain.flow, 0).__getitem__
+        chain, jnp.where(chain.next_state == row_states(chain), chain.flow, 0).__getitem__
     )
 
 
@@ -158,7 +159,7 @@ def repeated(move: Callable[[Chain, Array], Array], chain: Chain) -> Callable[[A
         next_state=jnp.concatenate([own, chain.next_state[head:]]),
         flow=jnp.concatenate([stays, chain.flow[head:]]),
     )
-    leaves = anywhere((chain.next_state != _row_states(chain))[:head])
+    leaves = anywhere((chain.next_state != row_states(chain))[:head])
     return lambda x: jax.lax.cond(leaves, lambda: move(chain, x), lambda: move(folded, x))
 
 
@@ -170,7 +171,7 @@ def matrix(chain: Chain, then: Callable[[Array], Array] = lambda x: x) -> Float[
         return then(sum((jump[:, None] * law[None] for jump, law in _shared(chain)), start=own))
 
     def scattered() -> Float[Array, "S S"]:
-        index = _row_states(chain) * size + chain.next_state
+        index = row_states(chain) * size + chain.next_state
         flat = scatter(jnp.zeros(size**2, chain.flow.dtype), index, chain.flow)
         return finished(flat.reshape(size, size))
 

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, anywhere, kernel, pytree
+from jaxoff.data.arrays import Array, ArrayLike, anywhere, concrete, kernel, pytree
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.bellman import Bellman, chosen, prepared
@@ -13,7 +13,7 @@ from jaxoff.solvers.chain import induce
 from jaxoff.solvers.ending import best_action
 from jaxoff.solvers.linear import is_direct
 from jaxoff.solvers.modified_iteration import approach
-from jaxoff.solvers.policy_iteration import Search, iterate
+from jaxoff.solvers.policy_iteration import Search, iterate, unsearched
 from jaxoff.solvers.quantity import from_start, solved_values
 
 _LOOSEST_DEFAULT = 0.05  # No default tolerance is a larger share of the values than this.
@@ -59,20 +59,31 @@ def solve(mdp: MDP, *, tolerance: ArrayLike = None) -> Solution:
     if tolerance is not None:
         tolerance = checks.numeric("tolerance", tolerance, ())
         checks.require(tolerance > 0, "tolerance is {value}; expected more than 0", tolerance)
-    return _solve(mdp, tolerance)
+    if _is_large(mdp) and concrete(mdp, tolerance) and mdp.discount < 1:
+        # Sweeps alone solve most large models, which spares compiling policy iteration.
+        solution = _solve(mdp, tolerance, thorough=False)
+        if concrete(solution) and solution.converged:
+            return solution
+    return _solve(mdp, tolerance, thorough=True)
 
 
-@kernel()
-def _solve(model: MDP, tolerance: Array | None) -> Solution:
+def _is_large(mdp: MDP) -> bool:
+    return not is_direct(mdp.num_states, mdp.probability.size // mdp.num_actions)
+
+
+@kernel("thorough")
+def _solve(model: MDP, tolerance: Array | None, *, thorough: bool) -> Solution:
     model = on_device(model)
     mdp, tolerance = jax.lax.stop_gradient((model, tolerance))
-    bellman, values, enough = prepared(mdp), jnp.zeros_like(mdp.initial), jnp.array(False)
-    q = jnp.zeros_like(mdp.pair_reward)
-    if not is_direct(mdp.num_states, mdp.probability.size // mdp.num_actions):
+    bellman, values = prepared(mdp, ending=thorough), jnp.zeros_like(mdp.initial)
+    q, enough = jnp.zeros_like(mdp.pair_reward), jnp.array(False)
+    if _is_large(mdp):
         values, q, enough = approach(bellman, tolerance)
-    end = iterate(bellman, values, ~enough & (mdp.discount >= 0))
-    charged = end.values - end.cost * end.lengths
-    q = jax.lax.cond(anywhere(~enough), lambda: bellman.backup(charged), lambda: q)
+    end = unsearched(bellman, values)
+    if thorough:
+        end = iterate(bellman, values, ~enough & (mdp.discount >= 0))
+        charged = end.values - end.cost * end.lengths
+        q = jax.lax.cond(anywhere(~enough), lambda: bellman.backup(charged), lambda: q)
     solution = _certify(bellman, end, q, tolerance)
     values = _envelope(model, solution.policy, solution.values)
     return Solution(solution.policy, values, solution.error_bound, solution.converged)
@@ -96,7 +107,7 @@ def _certify(
     # At discount 1, a gain left over beyond the evaluation's error is a loop that pays for ever.
     solvable = allowed.any(axis=1) | mdp.terminal
     bounded = (discounted | (rest <= floor)) & jnp.isfinite(rest + floor)
-    bounded &= from_start(mdp, solvable)
+    bounded &= from_start(mdp, solvable) & jnp.isfinite(values).all()
     bound = jnp.where(bounded, rest * length + floor, jnp.inf)
     if tolerance is None:
         tolerance = jnp.minimum(16 * floor, _LOOSEST_DEFAULT * scale)

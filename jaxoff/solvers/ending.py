@@ -1,14 +1,17 @@
 """Keeps control at discount 1 among the policies that end."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, anywhere
+from jaxoff.data.arrays import Array, anywhere, lookup, scatter
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.backup import ending_probability, next_values
-from jaxoff.solvers.chain import induce
-from jaxoff.solvers.reach import can_end
+from jaxoff.solvers.backup import ending_probability, expectation, next_values
+from jaxoff.solvers.chain import induce, row_states
+from jaxoff.solvers.host import DEVICE_STATES
+from jaxoff.solvers.reach import can_end, distances, leads_to
 
 _FEW_ACTIONS = 16
 
@@ -16,33 +19,53 @@ _FEW_ACTIONS = 16
 def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
     """Return a policy that surely ends wherever one can, and the actions that keep this possible.
 
-    States are attached backwards from the exits. Actions that risk a state left over are then
-    banned, and the search repeats until nothing more is banned.
+    Each state heads for its nearest exit. Actions that risk a state without a way to one are
+    then banned, and the search repeats until nothing more is banned.
     """
-    free = best_action(mdp.available), mdp.available
-    return jax.lax.cond(anywhere(mdp.discount >= 1), lambda: _ending(mdp), lambda: free)
-
-
-def _ending(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
-    dtype, exits = mdp.probability.dtype, ending_probability(mdp)
-
-    def attach(allowed: Array) -> tuple[Array, Array]:
-        def grow(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-            policy, attached, _ = carry
-            progress = jnp.where(allowed, exits + next_values(mdp, attached.astype(dtype)), 0)
-            new = ~attached & (progress.max(axis=1) > 0)
-            return jnp.where(new, best_action(progress), policy), attached | new, new.any()
-
-        start = best_action(mdp.available), mdp.terminal, jnp.array(True)
-        return jax.lax.while_loop(lambda carry: carry[2], grow, start)[:2]
+    dtype, exits, size = mdp.probability.dtype, ending_probability(mdp), mdp.num_states
 
     def ban(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        policy, attached = attach(carry[1])
-        safe = attached[:, None] & (next_values(mdp, (~attached).astype(dtype)) == 0)
-        return policy, carry[1] & safe, (carry[1] & ~safe).any()
+        allowed = carry[1]
+        chain = induce(mdp, allowed.astype(dtype))
+        distance = distances(chain, chain.may_end)
+        stuck = distance == size
+        policy = best_action(jnp.where(allowed, exits + approaching(mdp, distance), -1))
+        if size > DEVICE_STATES:
+            stuck |= jax.lax.cond(
+                anywhere(stuck), lambda: _doomed(mdp, allowed, stuck), lambda: stuck
+            )
+        safe = ~stuck[:, None] & (next_values(mdp, stuck.astype(dtype)) == 0)
+        policy = jnp.where(stuck, best_action(mdp.available), policy)
+        return policy, allowed & safe, (allowed & ~safe).any()
 
     start = best_action(mdp.available), mdp.available, mdp.discount >= 1
     return jax.lax.while_loop(lambda carry: carry[2], ban, start)[:2]
+
+
+def _doomed(mdp: MDP, allowed: Bool[Array, "S A"], stuck: Bool[Array, " S"]) -> Bool[Array, " S"]:
+    """Mark states from which every policy may get stuck, so that a long line takes one round.
+
+    They are those from which every step towards a stuck state meets only states whose actions all
+    risk another such step.
+    """
+    chain = induce(mdp, allowed.astype(mdp.probability.dtype))
+    distance = distances(chain, stuck)
+    forced = ((approaching(mdp, distance) > 0) | ~allowed).all(axis=1) & (distance < len(stuck))
+    nearer = lookup(distance, chain.next_state) < lookup(distance, row_states(chain))
+    downhill = dataclasses.replace(chain, flow=jnp.where(nearer, chain.flow, 0))
+    return ~leads_to(downhill, ~forced & ~stuck)
+
+
+def approaching(mdp: MDP, distance: Int[Array, " S"]) -> Float[Array, "S A"]:
+    """Return each pair's chance of going on to a state of a smaller `distance`, from 0 to S."""
+    layout, dtype = mdp.layout, mdp.probability.dtype
+    nearer = lookup(distance, layout.next_state) < layout.per_cell(distance[:, None])
+
+    def below(laws: Float[Array, "B S"]) -> Float[Array, "S B"]:
+        mass = scatter(jnp.zeros((len(distance) + 2, len(laws)), dtype), distance + 1, laws.T)
+        return lookup(mass.cumsum(axis=0), distance)
+
+    return expectation(mdp, nearer.astype(dtype), below)
 
 
 def best_action(scores: Array, favoured: Int[Array, " S"] | int = 0) -> Int[Array, " S"]:

@@ -2,7 +2,8 @@
 
 BiCGSTAB (van der Vorst, 1992) is fast on most chains, but can break down or wander, as on long
 deterministic paths. The plain iteration x <- b + M x always converges, but slowly. They take
-turns with a budget that doubles, and BiCGSTAB's work is kept only where it helped.
+turns with a budget that doubles, and BiCGSTAB's work is kept only where it helped. A caller that
+has an elimination to fall back on keeps the budget small.
 """
 
 from collections.abc import Callable
@@ -16,8 +17,11 @@ from jaxoff.data.arrays import Array
 
 Operator = Callable[[Array], Array]
 _FIRST_BUDGET, _LAST_BUDGET = 256, 2**20
+_STEPS_PER_DIGIT = 16  # Each digit that BiCGSTAB gains adds this many steps to its budget.
+# A residual of this share of the right-hand side can leave the solution as far off.
+_LARGEST_RESIDUAL = 0.01
 # Residuals, in roundings of the solution: what will do, and what will if progress stalls.
-_ENOUGH, _ACCEPTABLE = 8, 256
+ENOUGH, ACCEPTABLE = 8, 256
 
 
 class _Turn(NamedTuple):
@@ -32,6 +36,7 @@ class _Step(NamedTuple):
     residual: Array
     direction: Array
     rho: Array
+    least: Array
     going: Array
     count: Array
 
@@ -53,40 +58,47 @@ def solve(
     norm: Operator,
     diagonal: Float[Array, " S"] | float = 1,
     tolerance: float = 0,
+    budget: int = _LAST_BUDGET,
 ) -> Float[Array, " S"]:
     """Solve `system(x) = rhs`, or return NaN.
 
     The residual's `norm` is brought to rounding level, or to `tolerance` times that
-    of `rhs`. The system's `diagonal` preconditions it, and changes only the speed.
+    of `rhs`. The system's `diagonal` preconditions it, and changes only the speed. It gives up
+    after a turn of `budget` steps that makes too little progress.
     """
     scale = jnp.where(norm(rhs) > 0, norm(rhs), 1)
     rhs = rhs / scale
 
     def allowed(x: Array, roundings: int) -> Array:
-        return jnp.maximum(roundings * jnp.finfo(rhs.dtype).eps * (1 + norm(x)), tolerance)
+        rounding = roundings * jnp.finfo(rhs.dtype).eps * (1 + norm(x))
+        return jnp.maximum(jnp.minimum(rounding, _LARGEST_RESIDUAL), tolerance)
 
     def turn(old: _Turn) -> _Turn:
         x, settled = _bicgstab(system, diagonal, old, tolerance)
         residual = rhs - system(x)
-        better = norm(residual) < norm(old.residual)
+        # On a CPU, `max` over a long axis passes over NaN, so a breakdown has to be looked for.
+        better = jnp.isfinite(residual).all() & (norm(residual) < norm(old.residual))
         x, residual = jnp.where(better, x, old.solution), jnp.where(better, residual, old.residual)
         gained = norm(residual) < norm(old.residual) / 4
-        # Long rows round by more than is `_ENOUGH`, and no sweep can help that.
-        settled &= norm(residual) <= allowed(x, _ACCEPTABLE)
-        slow = ~gained & ~settled & (norm(residual) > allowed(x, _ENOUGH))
+        # Long rows round by more than is `ENOUGH`, and no sweep can help that.
+        again, settled = settled & gained, settled & (norm(residual) <= allowed(x, ACCEPTABLE))
+        slow = ~gained & ~settled & (norm(residual) > allowed(x, ENOUGH)) & (old.budget < budget)
 
         def sweep(_: int, now: tuple[Array, Array]) -> tuple[Array, Array]:
             return now[0] + now[1], rhs - system(now[0] + now[1])
 
-        x, residual = jax.lax.fori_loop(0, jnp.where(slow, old.budget, 0), sweep, (x, residual))
+        if budget > _FIRST_BUDGET:
+            sweeps = jnp.where(slow & ~old.finished, old.budget, 0)
+            x, residual = jax.lax.fori_loop(0, sweeps, sweep, (x, residual))
         stalled = (settled & ~gained) | (norm(residual) > 0.999 * norm(old.residual))
-        limit = jnp.where(stalled, allowed(x, _ACCEPTABLE), allowed(x, _ENOUGH))
-        return _Turn(x, residual, 2 * old.budget, ~(norm(residual) > limit))
+        limit = jnp.where(stalled, allowed(x, ACCEPTABLE), allowed(x, ENOUGH))
+        finished = ~(norm(residual) > limit) | (~again & (old.budget >= budget))
+        return _Turn(x, residual, jnp.where(again, old.budget, 2 * old.budget), finished)
 
-    start = _Turn(jnp.zeros_like(rhs), rhs, jnp.int32(_FIRST_BUDGET), ~(norm(rhs) > 0))
-    end = jax.lax.while_loop(lambda t: ~t.finished & (t.budget <= _LAST_BUDGET), turn, start)
-    converged = norm(end.residual) <= allowed(end.solution, _ACCEPTABLE)
-    return jnp.where(converged, scale * end.solution, jnp.nan)
+    first, idle = jnp.int32(min(budget, _FIRST_BUDGET)), ~(norm(rhs) > 0) | jnp.isnan(rhs).any()
+    end = jax.lax.while_loop(lambda t: ~t.finished, turn, _Turn(0 * rhs, rhs, first, idle))
+    converged = norm(end.residual) <= allowed(end.solution, ACCEPTABLE)
+    return jnp.where(converged & jnp.isfinite(end.residual).all(), scale * end.solution, jnp.nan)
 
 
 def _bicgstab(
@@ -117,11 +129,12 @@ def _bicgstab(
         direction = residual + rho / old.rho * alpha / omega * (old.direction - omega * image)
         # Growth by 1 / eps leaves no correct digit to recover.
         going = (error > goal(solution)) & (error * eps_squared < first)
-        return _Step(
-            solution, residual, direction, rho, going & (old.count < turn.budget), old.count + 1
-        )
+        least = jnp.minimum(old.least, error)
+        earned = (_STEPS_PER_DIGIT / 2 * jnp.log10(first / least)).astype(old.count.dtype)
+        going &= old.count - turn.budget < earned
+        return _Step(solution, residual, direction, rho, least, going, old.count + 1)
 
-    rho = (shadow * turn.residual).sum()
-    start = _Step(turn.solution, turn.residual, turn.residual, rho, ~turn.finished, jnp.int32(0))
+    rho, going = (shadow * turn.residual).sum(), ~turn.finished
+    start = _Step(turn.solution, turn.residual, turn.residual, rho, first, going, jnp.int32(0))
     end = jax.lax.while_loop(lambda now: now.going, step, start)
     return end.solution, (end.residual**2).sum() <= goal(end.solution)

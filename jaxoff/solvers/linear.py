@@ -1,22 +1,23 @@
 """Solves a chain's Bellman system, and differentiates the equation instead of the solver."""
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.custom_batching import sequential_vmap
 from jaxtyping import Bool, Float
 
 from jaxoff.data.arrays import Array, anywhere
 from jaxoff.data.batching import when_batched
 from jaxoff.data.tuning import tuning
-from jaxoff.solvers import blocked, dense, krylov, small
+from jaxoff.solvers import blocked, dense, host, krylov, small
 from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying
 from jaxoff.solvers.reach import surely_ends
 
 # A solve loses about eps x episode length of relative accuracy. Beyond this it is refused.
 MAX_ROUNDING = 0.01
+_DENSE_PATIENCE = 512  # A dense factorisation costs about this many sparse steps, or more.
 _CACHED_CELLS, _LEAST_TILE = 2**14, 8  # Fewer models than that gain nothing from being batched.
 
 
@@ -59,10 +60,13 @@ def _in_blocks(num_states: int, num_cells: int) -> bool:
     return middling and 2 * num_cells >= num_states**2
 
 
-def resolvent(chain: Chain, direct: bool | None = None, *, once: bool = False) -> Resolvent:
+def resolvent(
+    chain: Chain, direct: bool | None = None, *, once: bool = False, slow: bool = False
+) -> Resolvent:
     """Prepare to solve with a chain: by LU if it is small or dense, and iteratively otherwise.
 
-    With `once`, it may keep no factors, and leave a residual above rounding level.
+    With `once`, it may keep no factors, and leave a residual above rounding level. A chain that
+    is known to be `slow` is spared the iteration, which would only give way to `eliminated`.
     """
     ends, dtype = surely_ends(chain), chain.flow.dtype
     discount = jnp.where(ends, chain.discount, 0)
@@ -74,7 +78,7 @@ def resolvent(chain: Chain, direct: bool | None = None, *, once: bool = False) -
         direct = is_direct(len(ends), chain.flow.size)
     fixed_chain, fixed_discount = jax.lax.stop_gradient((chain, discount))
     afresh = once and _in_blocks(len(ends), chain.flow.size)
-    method = _afresh if afresh else _factorised if direct else _iterative
+    method = _afresh if afresh else _factorised if direct else _slow if slow else _iterative
     forward, backward = method(fixed_chain, fixed_discount)
 
     def apply(rhs: Float[Array, " S"]) -> Float[Array, " S"]:
@@ -88,12 +92,16 @@ def resolvent(chain: Chain, direct: bool | None = None, *, once: bool = False) -
 
     def short_enough() -> Bool[Array, " S"]:
         solve = _factorised(fixed_chain, fixed_discount)[0] if afresh else forward
-        lengths = solve(None, jnp.ones(len(ends), dtype), tolerance=0.01)
-        return (lengths > 0.5) & (lengths * jnp.finfo(dtype).eps <= MAX_ROUNDING)
+        return is_short(solve(None, jnp.ones(len(ends), dtype), tolerance=0.01))
 
     doubtful = jnp.finfo(dtype).eps > MAX_ROUNDING * (1 - fixed_chain.discount)
     short = jax.lax.cond(anywhere(doubtful), short_enough, lambda: jnp.ones(len(ends), bool))
     return Resolvent(apply, apply_transposed, ends, ends & (short | ~doubtful))
+
+
+def is_short(lengths: Float[Array, " S"]) -> Bool[Array, " S"]:
+    """Tell from computed episode lengths where a solve in their dtype can be trusted."""
+    return (lengths > 0.5) & (lengths * jnp.finfo(lengths.dtype).eps <= MAX_ROUNDING)
 
 
 def _system_matrix(chain: Chain, discount: Float[Array, " S"]) -> Float[Array, "S S"]:
@@ -125,17 +133,68 @@ def _afresh(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Calla
     return solver(False), solver(True)
 
 
+def _slow(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
+    return (
+        lambda _, rhs, tolerance=0: eliminated(chain, discount, rhs, rhs * jnp.nan),
+        lambda _, rhs: eliminated(chain, discount, rhs, rhs * jnp.nan, transposed=True),
+    )
+
+
 def _iterative(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
+    """Iterate while that makes progress. Long and slowly mixing chains are then eliminated."""
     diagonal = jnp.maximum(1 - discount * staying(chain), jnp.finfo(discount.dtype).eps)
-    solve = functools.partial(krylov.solve, diagonal=diagonal)
+    options: dict[str, Any] = {"diagonal": diagonal, "budget": patience(len(discount))}
 
     def forward(_: object, rhs: Array, tolerance: float = 0) -> Array:
         pulled = repeated(pull, chain)
-        norm = krylov.max_norm
-        return solve(lambda v: v - discount * pulled(v), rhs, norm=norm, tolerance=tolerance)
+        found = krylov.solve(
+            lambda v: v - discount * pulled(v),
+            rhs,
+            norm=krylov.max_norm,
+            tolerance=tolerance,
+            **options,
+        )
+        return eliminated(chain, discount, rhs, found)
 
     def backward(_: object, rhs: Array) -> Array:
         pushed = repeated(push, chain)
-        return solve(lambda mass: mass - pushed(discount * mass), rhs, norm=krylov.sum_norm)
+        found = krylov.solve(
+            lambda mass: mass - pushed(discount * mass), rhs, norm=krylov.sum_norm, **options
+        )
+        return eliminated(chain, discount, rhs, found, transposed=True)
 
     return forward, backward
+
+
+def patience(num_states: int) -> int:
+    """Return the budget of an iteration that `eliminated` follows."""
+    return _DENSE_PATIENCE if num_states <= host.DEVICE_STATES else tuning().sparse_patience
+
+
+def eliminated(
+    chain: Chain,
+    discount: Float[Array, " S"],
+    rhs: Float[Array, " S"],
+    found: Float[Array, " S"],
+    *,
+    transposed: bool = False,
+) -> Float[Array, " S"]:
+    """Keep a solution that was `found`, or else solve by elimination, whatever the mixing.
+
+    Of a batch, only the chains that need it are eliminated, and one at a time.
+    """
+    needed = jnp.isnan(found).any() & jnp.isfinite(rhs + discount).all()
+    if len(rhs) > host.DEVICE_STATES:
+        solved = host.solve(chain, discount, rhs, needed, transposed=transposed)
+        return jnp.where(needed, solved, found)
+
+    @sequential_vmap
+    def one(needed: Array, chain: Chain, discount: Array, rhs: Array, found: Array) -> Array:
+        def solve() -> Array:
+            return _factorised(chain, discount)[transposed](None, rhs)
+
+        return jax.lax.cond(needed, solve, lambda: found)
+
+    return jax.lax.cond(
+        anywhere(needed), one, lambda *x: x[-1], needed, chain, discount, rhs, found
+    )

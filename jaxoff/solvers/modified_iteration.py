@@ -10,17 +10,23 @@ from jaxoff.solvers.bellman import Bellman, chosen
 from jaxoff.solvers.chain import induce, pull
 from jaxoff.solvers.ending import best_action
 
-_ROUNDS, _BURSTS, _SWEEPS = 400, 8, 4  # Backups, each followed by sweeps in bursts.
+_BURSTS, _SWEEPS = 8, 4  # Each backup is followed by sweeps, in bursts.
+_ROUNDS_PER_DIGIT = 4
 
 
 def approach(
     bellman: Bellman, tolerance: Array | None
 ) -> tuple[Float[Array, " S"], Float[Array, "S A"], Bool[Array, ""]]:
-    """Return values, their backup, and whether it meets the tolerance. It idles at discount 1."""
+    """Return values, their backup, and whether it meets the tolerance. It idles at discount 1.
+
+    It has the rounds that sweeps need to cross a square grid of as many states, and more for each
+    digit that it gains. A longer model is better left to policy iteration.
+    """
     mdp = bellman.mdp
+    rounds = 16 + mdp.num_states**0.5 / 16
 
     def advance(carry: tuple) -> tuple:
-        values, q, _, count = carry
+        values, q, _, count, _ = carry
         policy = _greedy(q, count)
         best = chosen(q, policy)
         centre, rest = bellman.centre(best - values)
@@ -32,13 +38,15 @@ def approach(
             swept = _sweeps(bellman, policy, best, jnp.maximum(rest / 30, goal / 2))
             return swept, bellman.backup(swept)
 
-        return *jax.lax.cond(rest <= goal, lambda: (values, q), onward), rest <= goal, count + 1
+        values, q = jax.lax.cond(rest <= goal, lambda: (values, q), onward)
+        return values, q, rest <= goal, count + 1, jnp.log10(bellman.reward_scale / rest)
 
     def going(carry: tuple) -> Array:
-        return (mdp.discount < 1) & ~carry[2] & (carry[3] < _ROUNDS)
+        allowed = rounds + _ROUNDS_PER_DIGIT * jnp.clip(carry[4], 0, 16)
+        return (mdp.discount < 1) & ~carry[2] & (carry[3].astype(allowed.dtype) < allowed)
 
     first = jnp.where(bellman.allowed, mdp.reward, bellman.barred[:, None])
-    start = jnp.zeros_like(mdp.initial), first, jnp.array(False), jnp.uint32(0)
+    start = jnp.zeros_like(mdp.initial), first, jnp.array(False), jnp.uint32(0), 0 * mdp.discount
     return jax.lax.while_loop(going, advance, start)[:3]
 
 

@@ -4,15 +4,20 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.arrays import Array, anywhere
 from jaxoff.solvers.bellman import Bellman, chosen
-from jaxoff.solvers.chain import induce
-from jaxoff.solvers.ending import best_action, improved
-from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.chain import Chain, induce, push
+from jaxoff.solvers.ending import approaching, best_action, improved
+from jaxoff.solvers.linear import is_direct, is_short, resolvent
+from jaxoff.solvers.reach import distances
 
 _COST_RATIO = 16
+_NEGLIGIBLE = 2**-10  # A gain of this share of the cost waits until the cost has been lowered.
+_LOOKAHEAD = 32  # On a large model, this many backups cost less than one evaluation.
+_PLAIN_ROUNDS = 2  # These settle what is local, before any leap.
+_FAR = 32  # With no state further than this from a change, plain rounds spread it soon enough.
 
 
 class Search(NamedTuple):
@@ -27,39 +32,43 @@ class Search(NamedTuple):
     lengths: Array  # Expected episode lengths at discount 1, and 0 below it.
     cost: Array
     record: Array  # The highest charged value that each state has had.
+    radius: Array  # How many moves from a change the next leap may reach.
     count: Array
     going: Array
 
 
+def unsearched(bellman: Bellman, values: Float[Array, " S"]) -> Search:
+    """Return the state of a search that has these values, and has not begun."""
+    cost = jnp.where(bellman.mdp.discount < 1, 0, bellman.reward_scale / _COST_RATIO**2)
+    rest = jnp.int32(len(values)), jnp.int32(0), jnp.array(False)
+    return Search(bellman.first, values, 0 * values, cost, values - jnp.inf, *rest)
+
+
 def iterate(bellman: Bellman, values: Float[Array, " S"], needed: Bool[Array, ""]) -> Search:
     """Iterate from the policy that is greedy for `values`, if that is `needed`."""
-    discounted = bellman.mdp.discount < 1
-
-    def search(policy: Array) -> Search:
-        cost = jnp.where(discounted, 0, bellman.reward_scale / _COST_RATIO**2)
-        return Search(policy, values, 0 * values, cost, values - jnp.inf, jnp.int32(0), needed)
+    idle = unsearched(bellman, values)
 
     def run() -> Search:
-        start = search(jnp.where(discounted, best_action(bellman.backup(values)), bellman.first))
+        greedy = best_action(bellman.backup(values))
+        policy = jnp.where(bellman.mdp.discount < 1, greedy, bellman.first)
+        start = idle._replace(policy=policy, going=needed)
         return jax.lax.while_loop(lambda s: s.going, lambda s: _improve(bellman, s), start)
 
-    return jax.lax.cond(anywhere(needed), run, lambda: search(bellman.first))
+    return jax.lax.cond(anywhere(needed), run, lambda: idle)
 
 
 def _improve(bellman: Bellman, old: Search) -> Search:
     """Evaluate the policy exactly, and improve it unless nothing more can be gained."""
     mdp = bellman.mdp
-    chain, live = induce(mdp, old.policy), bellman.allowed.any(axis=1)
-    inverse = resolvent(chain)
-    counted = live & (mdp.discount >= 1)
-    values, lengths = jax.lax.map(inverse.apply, jnp.stack([chain.reward * live, counted]))
+    chain = induce(mdp, old.policy)
+    values, lengths, trusted = _evaluated(bellman, chain)
     eps = jnp.finfo(values.dtype).eps
     noise = 2 * eps * jnp.abs(values).max()
 
     def attempt(cost: Array) -> tuple[Array, Array]:
         q = bellman.backup(values - cost * lengths)
         gain = q.max(axis=1) - chosen(q, old.policy)
-        return improved(mdp, old.policy, best_action(q), gain, noise), cost
+        return improved(mdp, old.policy, best_action(q), gain, noise + _NEGLIGIBLE * cost), cost
 
     def cheaper(cost: Array) -> Array:
         return jnp.where(cost > _COST_RATIO * eps * bellman.scale(values), cost / _COST_RATIO, cost)
@@ -73,13 +82,83 @@ def _improve(bellman: Bellman, old: Search) -> Search:
     )
     going = (rising | (cost < old.cost)) & (policy != old.policy).any()
     going &= old.count < 10 * mdp.num_states + 200
-    trusted = (inverse.trusted | ~live).all()
+    radius = old.radius
+    if not is_direct(mdp.num_states, chain.flow.size):
+        charged, bar = values - cost * lengths, noise + _NEGLIGIBLE * cost
+        policy, radius = _hastened(bellman, old, policy, going, charged, cost, bar)
     return Search(
         policy=jnp.where(going, policy, old.policy),
         values=values,
-        lengths=jnp.where(trusted | (mdp.discount < 1), lengths, jnp.inf),
+        lengths=jnp.where(trusted.all(), lengths, jnp.inf),
         cost=cost,
         record=jnp.maximum(old.record, values - cost * lengths),
+        radius=radius,
         count=old.count + 1,
         going=going,
     )
+
+
+def _evaluated(
+    bellman: Bellman, chain: Chain, *, slow: bool = False
+) -> tuple[Float[Array, " S"], Float[Array, " S"], Bool[Array, " S"]]:
+    """Return a policy's values, its episode lengths at discount 1, and where they are sound."""
+    inverse, live = resolvent(chain, slow=slow), bellman.allowed.any(axis=1)
+    counted = live & (chain.discount >= 1)
+    values, lengths = jax.vmap(inverse.apply)(jnp.stack([chain.reward * live, counted]))
+    return values, lengths, ~counted | (inverse.ends & is_short(lengths))
+
+
+def _hastened(
+    bellman: Bellman,
+    old: Search,
+    greedy: Int[Array, " S"],
+    going: Bool[Array, ""],
+    values: Float[Array, " S"],
+    cost: Float[Array, ""],
+    noise: Float[Array, ""],
+) -> tuple[Int[Array, " S"], Int[Array, ""]]:
+    """Improve further on the `greedy` policy, and return the radius of the next leap too.
+
+    A round carries the news of a reward one move further, so a line of S states would take S
+    rounds. Here a leap carries it far, and some backups then carry it on.
+    """
+    mdp, live = bellman.mdp, bellman.allowed.any(axis=1)
+    changed = going & (old.count >= _PLAIN_ROUNDS) & (greedy != old.policy)
+    distance = distances(induce(mdp, bellman.allowed.astype(values.dtype)), changed)
+    due = ((distance > _FAR) & (distance < mdp.num_states)).any()
+
+    def leap() -> tuple[Array, Array]:
+        trial = _heading(bellman, old, greedy, distance)
+        worth, lengths, trusted = _evaluated(bellman, induce(mdp, trial), slow=True)
+        wins = due & trusted & (worth - cost * lengths > values + noise)
+        reached = jnp.where(wins & (trial != greedy), distance, 0).max()
+        radius = jnp.where(reached > 0, 4 * jnp.minimum(reached, 2**28), old.radius // 4)
+        radius = jnp.where(due, jnp.where(radius > 0, radius, mdp.num_states), old.radius)
+        return jnp.where(wins, worth - cost * lengths, values), radius
+
+    def back_up(_: int, values: Array) -> Array:
+        return jnp.maximum(values, bellman.backup(values).max(axis=1) - cost * live)
+
+    # The larger of two policies' values can only rise in a backup, so the policy that is greedy
+    # for the result is worth at least as much as both.
+    values, radius = jax.lax.cond(anywhere(due), leap, lambda: (values, old.radius))
+    q = bellman.backup(jax.lax.fori_loop(0, _LOOKAHEAD * anywhere(going), back_up, values))
+    return improved(mdp, greedy, best_action(q), q.max(axis=1) - chosen(q, greedy), noise), radius
+
+
+def _heading(
+    bellman: Bellman, old: Search, greedy: Int[Array, " S"], distance: Int[Array, " S"]
+) -> Int[Array, " S"]:
+    """Return the `greedy` policy, with the states near a change heading for it."""
+    mdp = bellman.mdp
+    progress = jnp.where(bellman.allowed, approaching(mdp, distance), 0)
+    heads = (distance <= old.radius) & (progress.max(axis=1) > chosen(progress, greedy))
+    heads &= ~_downstream(induce(mdp, old.policy), induce(mdp, greedy), distance == 0)
+    return jnp.where(heads, best_action(progress), greedy)
+
+
+def _downstream(before: Chain, after: Chain, changed: Bool[Array, " S"]) -> Bool[Array, " S"]:
+    """Mark the states to which a change sends more visits. Its gain comes from them."""
+    mass = changed.astype(before.flow.dtype)
+    shift = resolvent(before, slow=True).apply_transposed(push(after, mass) - push(before, mass))
+    return shift > jnp.finfo(mass.dtype).eps ** 0.5 * jnp.abs(shift).max()

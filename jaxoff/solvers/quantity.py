@@ -19,7 +19,8 @@ from jaxoff.data.policy import read_policy, read_probabilities
 from jaxoff.data.tiles import tiled
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import Chain, induce, pull
-from jaxoff.solvers.linear import batch_tile, resolvent
+from jaxoff.solvers.host import DEVICE_STATES
+from jaxoff.solvers.linear import MAX_ROUNDING, batch_tile, resolvent
 from jaxoff.solvers.reach import can_end, reachable
 
 # Takes a model and further arguments to a result, and whether it holds from the start.
@@ -118,15 +119,37 @@ def traps(mdp: MDP, policy: Array) -> Bool[Array, " S"]:
     return reachable(chain, mdp.initial) & ~can_end(chain)
 
 
+@kernel()
+def _lengths(mdp: MDP, policy: Array) -> tuple[Array, Bool[Array, ""]]:
+    """Return each state's expected discounted episode length, and whether the starts' are short."""
+    mdp = on_device(mdp)
+    inverse = resolvent(induce(mdp, policy))
+    return inverse.apply(jnp.ones_like(mdp.initial)), from_start(mdp, inverse.trusted)
+
+
 def _failure(mdp: MDP, policy: Array, horizon: int | None, name: str) -> str:
+    """Find out why a policy has no value."""
     if np.isnan(mdp.discount):
         return "this model was built from invalid traced data; build it outside jit to see why"
-    trapped = np.flatnonzero(traps(mdp, policy))
-    if horizon is None and trapped.size:
+    dtype = jax.dtypes.canonicalize_dtype(mdp.probability.dtype)
+    advice = "" if dtype == np.float64 else "; enable x64 and use a float64 model"
+    overflow = f"the {name}'s returns are too large for {dtype}{advice}"
+    if horizon is not None:
+        return overflow
+    if (trapped := np.flatnonzero(traps(mdp, policy))).size:
+        if mdp.discount < 1:
+            return f"the discount {mdp.discount} rounds to 1 in {dtype}{advice}"
         return (
             f"at discount 1 the {name} never ends once it reaches state {trapped[0]}; use a "
             "discount below 1, or limit the number of steps"
         )
-    dtype = jax.dtypes.canonicalize_dtype(mdp.probability.dtype)
-    advice = "" if dtype == np.float64 else "; enable x64 and use a float64 model"
-    return f"the {name}'s episodes are too long, or its returns too large, for {dtype}{advice}"
+    lengths, short = _lengths(mdp, policy)
+    if mdp.num_states > DEVICE_STATES and np.isnan(lengths).all():
+        return f"the {name}'s chain mixes too slowly to iterate, and its factors exceed the memory"
+    if short:
+        return overflow
+    return (
+        f"the {name}'s episodes are too long for {dtype}: beyond "
+        f"{MAX_ROUNDING / np.finfo(dtype).eps:.1e} expected steps, rounding could change the value "
+        f"by {MAX_ROUNDING:.0%}{advice}"
+    )
