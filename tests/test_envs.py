@@ -65,3 +65,17 @@ def test_garnet_successors_are_distinct_and_uniform():
 def test_a_missing_extra_is_named():
     with pytest.raises(ModuleNotFoundError, match=r'pip install "\.\[sepsis\]"'):
         require_extra("a_package_that_is_absent", "sepsis")
+
+
+def test_only_wrappers_that_are_known_to_be_harmless_are_accepted():
+    gymnasium = pytest.importorskip("gymnasium")
+    wrappers, env = gymnasium.wrappers, gymnasium.make("FrozenLake-v1")
+
+    class Own(wrappers.TimeLimit):
+        pass
+
+    assert jo.envs.from_gymnasium(wrappers.RecordEpisodeStatistics(env)).num_states == 16
+    relabelled = wrappers.TransformObservation(env, lambda s: 15 - s, env.observation_space)
+    for wrapped in (wrappers.NormalizeReward(env), relabelled, Own(env, 5)):
+        with pytest.raises(ValueError, match=type(wrapped).__name__ + " may change"):
+            jo.envs.from_gymnasium(wrappers.RecordEpisodeStatistics(wrapped))

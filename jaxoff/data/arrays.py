@@ -34,8 +34,63 @@ def pytree(cls: type[T]) -> type[T]:
 
 
 def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
-    """Return `jax.jit` with these static arguments, in a form that type checkers see through."""
-    return functools.partial(jax.jit, static_argnames=static)
+    """Return `jax.jit` with these static arguments, made safe from the caller's JAX settings."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        compiled = jax.jit(promoting(function), static_argnames=static)
+
+        @functools.wraps(function)
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            return _with_automatic_sharding(functools.partial(compiled, **kwargs), *fresh(args))
+
+        return call
+
+    return decorate
+
+
+def _with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
+    """Leave sharding to XLA. On a mesh's explicit axes, JAX refuses loops, gathers and reshapes."""
+    traced = (x for x in jax.tree.leaves(args) if isinstance(x, jax.core.Tracer))
+    meshes = (jax.typeof(x).sharding.mesh for x in traced)
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), jax.sharding.get_abstract_mesh())
+    if not mesh.explicit_axes:
+        return function(*args)
+    leaves, tree = jax.tree.flatten(args)
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+
+    def call(arrays: dict[int, Array]) -> T:
+        return function(*jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)]))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        # A gradient can be resharded only to an array that knows the mesh, which a product does.
+        arrays = {
+            i: x * 1 if jnp.issubdtype(x.dtype, jnp.floating) else x for i, x in arrays.items()
+        }
+        return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=jax.P())(arrays)
+
+
+def promoting(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks."""
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def fresh(tree: T) -> T:
+    """Replace 64-bit NumPy arrays by new views of them.
+
+    While a compiled function holds an array, JAX remembers the width that it gave that object, and
+    uses it again after x64 has been switched.
+    """
+
+    def view(x: Any) -> Any:
+        return x.view() if type(x) is np.ndarray and x.itemsize == 8 else x
+
+    return jax.tree.map(view, tree)
 
 
 def concrete(*trees: object) -> bool:
@@ -55,7 +110,7 @@ def fetched(tree: T) -> T:
 
 def as_array(x: ArrayLike) -> Array:
     """Convert to an array without narrowing concrete data."""
-    return namespace(x).asarray(x)
+    return fresh(namespace(x).asarray(x))
 
 
 def cast(x: ArrayLike, dtype: Any) -> Array:

@@ -8,8 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.data import construct
-from jaxoff.data.arrays import Array, ArrayLike, divide, lookup, namespace, possible, pytree
+from jaxoff.data import checks, construct
+from jaxoff.data.arrays import (
+    Array,
+    ArrayLike,
+    concrete,
+    divide,
+    lookup,
+    namespace,
+    possible,
+    pytree,
+)
 from jaxoff.data.layout import MAX_CELLS, Layout, pack
 
 
@@ -171,7 +180,10 @@ class MDP:
 
     def astype(self, dtype: type[np.floating]) -> "MDP":
         """Return a concrete model in another float width, its rows rescaled to sum to 1 in it."""
-        mdp = jax.tree.map(lambda x: np.asarray(x, dtype if x.dtype.kind == "f" else None), self)
+        mdp = jax.tree.map(
+            np.asarray, dataclasses.replace(self, discount=np.asarray(self.discount, float))
+        )
+        mdp = jax.tree.map(lambda x: np.asarray(x, dtype if x.dtype.kind == "f" else None), mdp)
         if self.probability.dtype == mdp.probability.dtype:
             return mdp
         mdp = mdp.unshared()
@@ -199,9 +211,23 @@ class MDP:
 
 
 def check_model(mdp: object) -> None:
-    """Raise unless this is a model."""
+    """Raise unless this is one model. Its fields may have been replaced since it was built."""
     if not isinstance(mdp, MDP):
         raise TypeError(f"expected an MDP as the model, got {type(mdp).__name__}")
+    if mdp.available.ndim > 2:
+        raise ValueError(
+            f"this is a stack of models, of shape {mdp.available.shape[:-2]}; take them one by one, "
+            "or call a kernel such as jo.value under jax.vmap"
+        )
+    cells, pairs = mdp.layout.next_state.shape, mdp.available.shape
+    shapes = {"probability": cells, "pair_reward": pairs, "initial": pairs[:1], "discount": ()}
+    for name, shape in (
+        shapes | ({} if mdp.cell_reward is None else {"cell_reward": cells})
+    ).items():
+        if (found := np.shape(getattr(mdp, name))) != shape:
+            raise ValueError(f"the model's {name} has shape {found}; expected {shape}")
+    if concrete(mdp.discount) and not np.isnan(mdp.discount):
+        checks.discount_factor(mdp.discount, np.True_)
 
 
 def check_like(name: str, mdp: object, shape: tuple[int, ...]) -> None:

@@ -8,9 +8,10 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxoff.data.arrays import concrete, kernel
+from jaxoff.data.arrays import concrete, fresh, kernel
 from jaxoff.data.batching import mapped
 from jaxoff.data.cores import num_cores, threads
+from jaxoff.data.settings import inheriting, on_cpu
 
 T = TypeVar("T")
 _LARGE = 2**19  # A batch of fewer entries is not worth the loop.
@@ -23,21 +24,21 @@ def tiled(function: Callable[..., T], entries: int, tile: int, *args: Any) -> T:
     Derivatives are those of the function, batched as usual.
     """
     # Among several devices the batch may be sharded, and a loop over it would gather it.
-    if concrete(args) or jax.default_backend() != "cpu" or jax.device_count() > 1:
+    if concrete(args) or not on_cpu() or jax.device_count() > 1:
         return function(*args)
     batching = jax.custom_batching.custom_vmap(function)
     batching.def_vmap(functools.partial(_batched, function, entries, tile))
     wrapped = jax.custom_jvp(lambda *args: batching(*args))
     wrapped.defjvp(functools.partial(_plain_jvp, function), symbolic_zeros=True)
     # This also makes every argument traced under `jit`, where threads could not be used.
-    return wrapped(*jax.device_put(args))
+    return wrapped(*jax.device_put(fresh(args)))
 
 
 def mapped_in_tiles(function: Callable[..., T], tile: int, shared: Any, *batched: Any) -> T:
     """Map `function(shared, *item)` over a traced batch; on a CPU, a tile at a time."""
     args, size = (shared, *batched), len(jax.tree.leaves(batched)[0])
     flags = (False,) * len(jax.tree.leaves(shared)) + (True,) * len(jax.tree.leaves(batched))
-    if jax.default_backend() != "cpu" or tile >= max(size, 2):
+    if not on_cpu() or tile >= max(size, 2):
         return _mapped(function, flags, args)
     return _in_tiles(function, flags, args, 0, size, tile)
 
@@ -63,12 +64,12 @@ def _on_all_cores(
     function: Callable[..., T], flags: tuple[bool, ...], args: tuple, size: int, tile: int
 ) -> T:
     """XLA runs a loop on one core, so each share of the batch is dispatched by its own thread."""
-    count, x64 = -(-size // num_cores()), jax.config.values["jax_enable_x64"]
+    count = -(-size // num_cores())
     firsts = [*range(0, size - count, count), size - count]
 
+    @inheriting
     def share(first: int) -> T:
-        with jax.enable_x64(x64):
-            return jax.block_until_ready(_in_tiles(function, flags, args, first, count, tile))
+        return jax.block_until_ready(_in_tiles(function, flags, args, first, count, tile))
 
     return _joined(list(threads(num_cores()).map(share, firsts)), size)
 

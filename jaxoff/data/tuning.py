@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-import jax
+from jaxoff.data.settings import on_cpu
 
 
 class Tuning(NamedTuple):
@@ -39,7 +39,7 @@ _ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0, 51
 
 def tuning() -> Tuning:
     """Return the constants for JAX's default device."""
-    return _CPU if jax.default_backend() == "cpu" else _ACCELERATOR
+    return _CPU if on_cpu() else _ACCELERATOR
 
 
 def rounded_up(size: int) -> int:

@@ -12,6 +12,7 @@ from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import read_probabilities
 from jaxoff.decisions.iteration import Choice, iterate
 from jaxoff.estimators.model import estimate
+from jaxoff.estimators.unseen import Unseen
 from jaxoff.solvers.backup import on_device
 
 
@@ -23,6 +24,7 @@ def baseline_bootstrapping(
     *,
     threshold: ArrayLike = 10,
     behavior: ArrayLike = None,
+    unseen: Unseen = "pooled",
 ) -> Choice:
     """Find the estimated model's best policy that equals the baseline on thinly sampled pairs.
 
@@ -34,16 +36,17 @@ def baseline_bootstrapping(
     Args:
         counts: The data.
         discount: From 0 to 1.
-        reward: The [S, A] mean rewards, if known.
+        reward: The rewards, if known, as in `jo.estimate`.
         initial: The [S] start probabilities or the start state, if known.
         threshold: The steps that a pair needs before its probability may change.
         behavior: The logging policy b, which is the baseline. By default, the logged frequencies.
+        unseen: The rule for a pair without data, as in `jo.estimate`. The paper's is "terminate".
 
     >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.chain(2), np.full((2, 2), 0.5), 100)
     >>> jo.decisions.baseline_bootstrapping(counts, 0.9).policy.tolist()
     [[0.0, 1.0], [0.0, 1.0]]
     """
-    model = estimate(counts, discount, reward, initial)
+    model = estimate(counts, discount, reward, initial, unseen=unseen)
     threshold = checks.scalar("threshold", threshold, 0, np.inf)
     given = frequencies(counts) if behavior is None else behavior
     baseline, valid = read_probabilities(

@@ -8,6 +8,12 @@ from jaxoff.data.arrays import ArrayLike
 from jaxoff.data.mdp import MDP
 from jaxoff.extras import require_extra
 
+# These wrappers only check, record, render or cut off episodes. A subclass might do more.
+_HARMLESS = (
+    "TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "Autoreset", "RecordEpisodeStatistics",
+    "RecordVideo", "RenderCollection", "HumanRendering",
+)  # fmt: skip
+
 
 def from_gymnasium(env: Any, discount: ArrayLike = 0.99, *, initial: ArrayLike = None) -> MDP:
     """Return the model of an environment, or of its id, that lists its transitions in `P`.
@@ -59,10 +65,11 @@ def _refuse_if_unfaithful(env: Any, gymnasium: Any) -> None:
         raise ValueError(f"{name} has no transition table `P`, so its model is not known")
     if getattr(core, "fickle_passenger", False):
         raise ValueError(f"{name} with fickle_passenger does not follow its transition table")
+    harmless = [getattr(gymnasium.wrappers, wrapper) for wrapper in _HARMLESS]
     while env is not core:
-        if isinstance(env, gymnasium.RewardWrapper | gymnasium.ActionWrapper):
+        if type(env) not in harmless:
             raise ValueError(
-                f"{type(env).__name__} changes what the transition table of {name} describes; "
-                "pass env.unwrapped for the model without it"
+                f"{type(env).__name__} may change the states, actions or rewards that the "
+                f"transition table of {name} describes; pass env.unwrapped for the model without it"
             )
         env = env.env

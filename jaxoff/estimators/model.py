@@ -4,12 +4,14 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, divide, kernel
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel
 from jaxoff.data.counts import Counts, as_floats, check_counts
 from jaxoff.data.mdp import MDP, Background
+from jaxoff.estimators.rewards import OutcomeRewards, Table, paying
 from jaxoff.estimators.rows import Estimator, Rows, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen, with_background
 
@@ -23,7 +25,7 @@ def estimate(
     unseen: Unseen = "pooled",
     estimator: Estimator = sample_mean,
 ) -> MDP:
-    """Estimate a model. It pays each pair's mean reward, whatever the outcome.
+    """Estimate a model. Unless rewards are given by outcome, it pays each pair's mean reward.
 
     A censored step counts towards its pair's reward and chance of going on, and is taken to go
     where the pair's other continuing steps went.
@@ -31,7 +33,8 @@ def estimate(
     Args:
         counts: The data.
         discount: From 0 to 1.
-        reward: The [S, A] mean rewards, if known. Otherwise each pair's sample mean.
+        reward: The rewards, if known: [S, A, S] for each successor, or [S, A] means. Otherwise
+            each pair's sample mean.
         initial: The [S] start probabilities or the start state, if known.
         unseen: The rule for a pair without data. "pooled" gives it its state's row over all
             actions, and a state without data the whole dataset's; an estimated reward is
@@ -47,9 +50,10 @@ def estimate(
     valid = check_counts(counts)
     checks.one_of("unseen", unseen, *RULES)
     dtype = counts.cells.sum.dtype
-    if reward is not None:
-        reward = checks.numeric("reward", reward, counts.layout.available.shape)
-        valid &= checks.finite("reward", reward)
+    if not (reward is None or isinstance(reward, OutcomeRewards)):
+        pairs = counts.layout.available.shape
+        reward = checks.numeric("reward", reward, pairs, (*pairs, counts.num_states))
+        valid, reward = valid & checks.finite("reward", reward), cast(reward, dtype)
     if initial is None:
         message = "the counts show no episode's start; pass initial, or fresh=True for a rollout"
         message += " that begins at a reset"
@@ -68,24 +72,25 @@ def estimate(
 def _estimate(
     counts: Counts,
     discount: Array,
-    reward: Array | None,
+    reward: Table | None,
     initial: Array | None,
     unseen: Unseen,
     estimator: Estimator,
 ) -> tuple[MDP, Bool[Array, "S A"]]:
     layout, dtype = counts.layout, counts.starts.dtype
     discount = discount.astype(dtype)
-    reward = _mean_rewards(counts, unseen) if reward is None else reward.astype(dtype)
+    by_outcome = isinstance(reward, OutcomeRewards) or np.ndim(reward) == 3
+    means = _mean_rewards(counts, unseen) if reward is None or by_outcome else reward
     initial = divide(counts.starts, counts.starts.sum()) if initial is None else initial
 
-    counts, stranded = _uncensored(counts)
+    given, (counts, stranded) = counts, _uncensored(counts)
     cleared = dataclasses.replace(counts, censored=jax.tree.map(jnp.zeros_like, counts.censored))
     rows, total, proper = _checked(estimator(cleared, discount), counts)
     share = (1 - stranded) * layout.available
     mdp = MDP(
         layout=layout,
         probability=rows.probability * layout.per_cell(share),
-        pair_reward=reward * layout.available,
+        pair_reward=means * layout.available,
         cell_reward=None,
         initial=initial,
         discount=jnp.where(proper.all(), discount, jnp.nan),
@@ -94,7 +99,8 @@ def _estimate(
         law = jnp.full((1, counts.num_states), 1 / counts.num_states, dtype)
         weight = (rows.uniform * share)[..., None]
         mdp = with_background(mdp, Background(law, jnp.array([False]), weight))
-    return RULES[unseen](mdp, counts, share * (total == 0), stranded), proper
+    mdp = RULES[unseen](mdp, counts, share * (total == 0), stranded)
+    return paying(mdp, given, reward) if by_outcome else mdp, proper
 
 
 def _mean_rewards(counts: Counts, unseen: Unseen) -> Float[Array, "S A"]:

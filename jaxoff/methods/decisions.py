@@ -35,18 +35,21 @@ def lower_bound_penalty(
 
 @functools.lru_cache(maxsize=64)
 def baseline_bootstrapping(threshold: float = 10, *, known_behavior: bool = True) -> Method:
-    """Choose by `jo.decisions.baseline_bootstrapping`, and report the value in the pooled model.
+    """Choose by `jo.decisions.baseline_bootstrapping`, and report its estimated value.
 
     The baseline is the true logging policy, as in the paper, or else the logged frequencies.
+    Unseen pairs follow the study's `unseen` rule; the paper's is "terminate".
 
     >>> jo.methods.baseline_bootstrapping(20).name
     'baseline_bootstrapping_20'
     """
 
     def run(data: Dataset) -> Outcome:
-        known = data.counts, data.discount, data.reward, data.initial
+        known = data.counts, data.discount, data.known_reward, data.initial
         behavior = data.behavior if known_behavior else None
-        found = decisions.baseline_bootstrapping(*known, threshold=threshold, behavior=behavior)
+        found = decisions.baseline_bootstrapping(
+            *known, threshold=threshold, behavior=behavior, unseen=data.unseen
+        )
         return Outcome(found.value, policy=found.policy)
 
     return Method(f"baseline_bootstrapping_{threshold:g}" + "_fitted" * (not known_behavior), run)

@@ -18,7 +18,7 @@ def importance_sampling(
 ) -> Method:
     """Run an estimator from `jo.importance`, or your own function of `Weights`.
 
-    Mean rewards and the start law are used if the study takes them as known. Under a step limit
+    The start law and rewards that depend only on the pair are used if known. Under a step limit
     every estimator but `marginalized` estimates the value within the limit, and is compared with
     that. A dataset fails if it shows the target somewhere that the behavior does not cover.
 

@@ -14,6 +14,7 @@ from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.model import estimate
+from jaxoff.estimators.rewards import OutcomeRewards
 from jaxoff.estimators.rows import Estimator, sample_mean
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.solvers.evaluation import value
@@ -30,11 +31,14 @@ class Dataset:
         behavior: The policy that collected the data.
         target: The policy to evaluate.
         discount: The model's discount.
-        reward: The mean rewards, unless they are to be estimated.
+        reward: The mean rewards, if they depend only on the pair and are not to be estimated.
+            Other means would give away the true transitions.
         initial: The start distribution, unless it is to be estimated.
         unseen: The rule for pairs without data.
         horizon: The number of steps that count towards the value, if limited.
         step_limit: The number of steps after which episodes were cut off, if any.
+        outcome_reward: The reward of each outcome, if that is known and the means are not.
+            `jo.estimate` takes it as its `reward`.
     """
 
     counts: Counts
@@ -48,10 +52,16 @@ class Dataset:
     unseen: Unseen = jax.tree.static()
     horizon: int | None = jax.tree.static()
     step_limit: int | None = jax.tree.static()
+    outcome_reward: OutcomeRewards | None = None
+
+    @property
+    def known_reward(self) -> Float[Array, "S A"] | OutcomeRewards | None:
+        """Whatever is known of the rewards, in a form that `jo.estimate` takes."""
+        return self.outcome_reward or self.reward
 
     def model(self, estimator: Estimator = sample_mean) -> MDP:
         """Estimate a model with the study's settings."""
-        known = self.discount, self.reward, self.initial
+        known = self.discount, self.known_reward, self.initial
         return estimate(self.counts, *known, unseen=self.unseen, estimator=estimator)
 
 

@@ -6,6 +6,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
@@ -55,21 +56,38 @@ class Request:
 
 
 def read_request(mdp: MDP, behavior: ArrayLike, step_limit: int | None) -> Request:
-    """Check the inputs, and build their graph. Gradients do not flow through samples."""
+    """Check the inputs, and build their graph."""
     check_model(mdp)
     behavior, valid = read_probabilities(behavior, mdp.available, mdp.probability.dtype, "behavior")
     step_limit = checks.limit("step_limit", step_limit)
     mdp, behavior = jax.tree.map(_plain, (mdp, behavior))
     message = "this model was built from invalid traced data; build it outside jit to see why"
-    valid &= checks.require(mdp.discount >= 0, message)
+    valid &= checks.require((mdp.discount >= 0) & (mdp.discount <= 1), message)
     if step_limit is None and not (concrete(mdp.discount) and _below_one(mdp)):
         valid &= _check_ending(mdp, behavior)
     return Request(mdp, behavior, step_limit, *graphs.build(mdp, behavior, step_limit), valid)
 
 
 def _plain(x: Array) -> Array:
-    x = checks.without_tangent(x)
-    return np.asarray(x) if concrete(x) else x
+    return np.asarray(x) if concrete(x) else _undifferentiable(x)
+
+
+@jax.custom_jvp
+def _undifferentiable(x: Array) -> Array:
+    """Return `x`, and raise if a derivative is taken through it, which would come out as 0."""
+    return x
+
+
+@functools.partial(_undifferentiable.defjvp, symbolic_zeros=True)
+def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    if isinstance(tangents[0], SymbolicZero) or tangents[0].dtype == jax.dtypes.float0:
+        return primals[0], tangents[0]
+    raise TypeError(
+        "a sample cannot be differentiated with respect to the model or the behavior that drew it: "
+        "counts are whole numbers, so the derivative would be 0 although their mean moves. To hold "
+        "the data fixed, pass jax.lax.stop_gradient(mdp) and jax.lax.stop_gradient(behavior) to "
+        "the sampler. For the slope of an estimate's error, use jo.derivatives.asymptotic_variance"
+    )
 
 
 def _below_one(mdp: MDP) -> bool:

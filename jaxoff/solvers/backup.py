@@ -1,5 +1,6 @@
 """Expectations over each pair's outcomes, shared mass included."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +18,8 @@ _SHORT, _MANY = 8, 2048  # Sums are unrolled over a short axis of an array with 
 def on_device(mdp: MDP) -> MDP:
     """Put a model in one float width, and keep XLA from folding its arrays at compile time."""
     dtype = jax.dtypes.canonicalize_dtype(mdp.probability.dtype)
+    # A traced discount may have been replaced by one above 1, which flags the model.
+    mdp = dataclasses.replace(mdp, discount=jnp.where(mdp.discount <= 1, mdp.discount, jnp.nan))
     mdp = jax.tree.map(lambda x: jnp.asarray(x, dtype if x.dtype.kind == "f" else None), mdp)
     return jax.lax.optimization_barrier(mdp)
 

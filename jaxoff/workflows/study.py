@@ -13,16 +13,18 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import ArrayLike, concrete
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities
+from jaxoff.data.settings import workflow_settings
 from jaxoff.estimators.rows import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.methods.method import Method, model_based
+from jaxoff.sampling.bits import check_key
 from jaxoff.sampling.request import read_request
 from jaxoff.solvers.control import solve
 from jaxoff.workflows import study_kernels as kernels
 from jaxoff.workflows.chunks import DEFAULT_MEMORY, chunks, joined
 from jaxoff.workflows.study_faults import check_estimator, check_faults
 from jaxoff.workflows.study_file import describe, resumed
-from jaxoff.workflows.study_result import Head, Study, assemble
+from jaxoff.workflows.study_result import Head, Study, assemble, told
 
 MAX_DATASETS = 2**31
 OneEstimator = Estimator | Method
@@ -62,7 +64,8 @@ def study(
         estimator: A transition estimator from `jo.estimators` or a method from `jo.methods`; or
             a list of them, or a dictionary by name. All see the same datasets.
         unseen: The rule for pairs without data; see `jo.estimate`.
-        estimate_reward: Estimate the mean rewards too. The paper takes them as known.
+        estimate_reward: Estimate the mean rewards too. By default the reward of each outcome is
+            known. Where rewards depend only on the pair, as in the paper, that is their mean.
         estimate_initial: Estimate the start distribution too.
         horizon: Count only this many steps towards the value.
         step_limit: Cut each sampled episode off after this many steps.
@@ -84,8 +87,8 @@ def study(
     if num_datasets > MAX_DATASETS:
         raise ValueError(f"num_datasets is {num_datasets:,}, and the limit is {MAX_DATASETS:,}")
     checks.one_of("unseen", unseen, *RULES)
-    with jax.enable_x64():
-        mdp = mdp.astype(np.float64)
+    with workflow_settings():
+        key, mdp = _free_key(key), mdp.astype(np.float64)
         request = read_request(mdp, behavior, step_limit)
         target, _ = read_probabilities(target, mdp.available, np.dtype(np.float64), "target")
         known = not estimate_reward, not estimate_initial
@@ -120,9 +123,17 @@ def study(
             return resumed(
                 Path(output), describe(key, request, task), compute, complete, num_datasets
             )
+        knowledge = told(estimate_reward, task.outcome_reward is not None, estimate_initial)
         parts = compute(range(num_datasets))
         first = next(parts)
-        return assemble(complete(first), joined([first, *parts])._asdict())
+        return assemble(complete(first), knowledge, joined([first, *parts])._asdict())
+
+
+def _free_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """Return the same key, typed, and tied to no device."""
+    check_key(key)
+    data = np.asarray(jax.random.key_data(key))
+    return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
 def _optimum(mdp: MDP, horizon: int | None) -> float:

@@ -28,7 +28,7 @@ _NOT_TRACEABLE = (
 )
 _WITHHELD = {
     "episodes": "the Method does not have needs_episodes=True",
-    "reward": "of estimate_reward",
+    "reward": "of estimate_reward, or rewards that depend on the outcome",
     "initial": "of estimate_initial",
 }
 

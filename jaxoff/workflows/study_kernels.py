@@ -16,6 +16,7 @@ from jaxoff.data.arrays import Array, kernel, pytree
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
+from jaxoff.estimators.rewards import OutcomeRewards, outcome_rewards
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.methods.method import Dataset, Method
 from jaxoff.sampling import bits, counts, walking
@@ -32,6 +33,8 @@ from jaxoff.solvers.reach import reachable
 from jaxoff.workflows.devices import replicated, spread
 from jaxoff.workflows.study_faults import marked, outcome_of
 
+_THREEFRY = "threefry2x32"
+
 
 @pytree
 class Task:
@@ -43,6 +46,7 @@ class Task:
     truth: Float[Array, ""]
     needed: Bool[Array, "S A"]
     reward: Float[Array, "S A"] | None
+    outcome_reward: OutcomeRewards | None
     initial: Float[Array, " S"] | None
     unseen: Unseen = jax.tree.static()
     horizon: int | None = jax.tree.static()
@@ -76,13 +80,15 @@ def make_task(
     horizon = checks.limit("horizon", horizon)
     truth, states = evaluated(_truth, mdp, target, horizon, "target")
     needed = (np.asarray(states) > 0)[:, None] & (target > 0)
+    by_outcome = outcome_rewards(mdp) if known_reward else None
     return Task(
         mdp=mdp,
         legend=request.legend,
         target=target,
         truth=np.asarray(truth),
         needed=needed,
-        reward=mdp.reward if known_reward else None,
+        reward=mdp.reward if known_reward and by_outcome is None else None,
+        outcome_reward=by_outcome,
         initial=mdp.initial if known_initial else None,
         unseen=unseen,
         horizon=horizon,
@@ -100,7 +106,6 @@ def prepare(
     key: PRNGKeyArray, request: Request, task: Task, sizes: list[int], methods: tuple[Method, ...]
 ) -> tuple[Callable[[np.ndarray], Scores], float]:
     """Return a map from dataset numbers to [datasets, sizes, methods] scores, and bytes each."""
-    bits.check_key(key)
     counts.refuse_if_too_long(request, sizes[-1])
     shared, whole = replicated(task), any(method.needs_episodes for method in methods)
     if whole or counts.sparse_capacity(request, sizes[-1]):
@@ -161,7 +166,9 @@ def _stacked(parts: list[Scores]) -> Scores:
 
 @kernel()
 def _keys(key: PRNGKeyArray, datasets: Array) -> PRNGKeyArray:
-    return jax.vmap(jax.random.fold_in, (None, 0))(key, datasets)
+    # Under `vmap`, an "rbg" generator draws the whole batch from its first key.
+    fold = functools.partial(jax.random.fold_in, key)
+    return jax.vmap(fold)(datasets) if _is_threefry(key) else jax.lax.map(fold, datasets)
 
 
 @kernel()
@@ -217,11 +224,23 @@ def _score(
     methods: tuple[Method, ...],
 ) -> Scores:
     known = task.legend.behavior, task.target, task.mdp.discount, task.reward, task.initial
-    own = jax.random.fold_in(key, 0)
-    data = Dataset(tallied, steps, own, *known, task.unseen, task.horizon, task.step_limit)
+    settings = task.unseen, task.horizon, task.step_limit, task.outcome_reward
+    data = Dataset(tallied, steps, _own_key(key), *known, *settings)
     missed = (task.needed & (tallied.outcomes == 0)).any()
     fields = zip(*(_run(method, task, data, missed) for method in methods), strict=True)
     return Scores(*map(_over_methods, fields))
+
+
+def _own_key(key: PRNGKeyArray) -> PRNGKeyArray:
+    """Return a dataset's key for its methods, of a kind whose draws do not depend on the batch."""
+    if not _is_threefry(key):
+        words = jnp.stack(bits.seed(key, stage=np.uint32(2**32 - 1)))
+        key = jax.random.wrap_key_data(words, impl=_THREEFRY)
+    return jax.random.fold_in(key, 0)
+
+
+def _is_threefry(key: PRNGKeyArray) -> bool:
+    return jax.random.key_impl(key) == _THREEFRY
 
 
 def _over_methods(field: tuple[Array | None, ...]) -> Array | None:

@@ -27,6 +27,7 @@ class Study:
         truth: The target's exact value.
         num_episodes: The episode count or counts.
         estimator: The estimator's name, or their names.
+        told: What the estimators were told of the "reward" and of the "initial" distribution.
         estimates: NaN where a dataset's model could not be solved.
         missed: Whether a dataset shows no outcome of some pair that the target can use.
         truths: What each estimate is an estimate of. It is `truth`, unless the method chose a
@@ -40,6 +41,7 @@ class Study:
     truth: float
     num_episodes: int | tuple[int, ...]
     estimator: str | tuple[str, ...]
+    told: Mapping[str, str]
     estimates: Float[np.ndarray, "*settings D"]
     missed: Bool[np.ndarray, "*settings D"]
     truths: Float[np.ndarray, "*settings D"]
@@ -187,7 +189,8 @@ class Study:
             for row in self.rows()
         ]
         return (
-            f"True value {self.truth:.6g}, estimated from {self.num_datasets:,} datasets\n\n"
+            f"True value {self.truth:.6g}, estimated from {self.num_datasets:,} datasets\n"
+            f"Rewards: {self.told['reward']}. Start distribution: {self.told['initial']}.\n\n"
             f"{text_table(rows)}\n\n"
             "Brackets: Monte Carlo standard error. 5%, 50%, 95%: quantiles of the estimates.\n"
             "missed: datasets that lack a pair the target uses. failed: unsolvable, and left out."
@@ -216,7 +219,18 @@ class Head(NamedTuple):
     optimum: float | None = None
 
 
-def assemble(head: Head, scores: Mapping[str, np.ndarray | None]) -> Study:
+def told(estimate_reward: bool, outcome_reward: bool, estimate_initial: bool) -> dict[str, str]:
+    """Describe what a study's estimators were told."""
+    reward = "known for each outcome" if outcome_reward else "mean known for each pair"
+    return {
+        "reward": "estimated" if estimate_reward else reward,
+        "initial": "estimated" if estimate_initial else "known",
+    }
+
+
+def assemble(
+    head: Head, known: Mapping[str, str], scores: Mapping[str, np.ndarray | None]
+) -> Study:
     """Build a study from [datasets, episode counts in increasing order, estimators] arrays."""
     rows = np.searchsorted(np.unique(head.num_episodes), head.num_episodes)
     columns = 0 if isinstance(head.estimator, str) else slice(None)
@@ -224,7 +238,7 @@ def assemble(head: Head, scores: Mapping[str, np.ndarray | None]) -> Study:
         name: None if x is None else np.moveaxis(x[..., columns], 0, -1)[rows]
         for name, x in scores.items()
     }
-    return Study(**head._asdict(), **fields)
+    return Study(**head._asdict(), told=known, **fields)
 
 
 def _over(x: np.ndarray, statistic: Callable[[np.ndarray], Any], least: int = 1) -> Summary:
