@@ -235,9 +235,9 @@ def test_it_computes_in_float64_with_x64_off():
 def test_an_omitted_state_is_an_error_only_if_reached():
     through = ([("s", "a", 0), ("t", x, x == "a"), "end"] for x in "aaab")
     log = table(*through, [("s", "b", 2), "end"]).astype({"reward": float})
-    assert jo.evaluate(log, {"s": "b"}).value == pytest.approx(2)
+    assert jo.evaluate(log, {"s": "b"}, 1).value == pytest.approx(2)
     with pytest.raises(ValueError, match=r"no action: 't'.*follow_logged"):
-        jo.evaluate(log, {"s": "a"})
+        jo.evaluate(log, {"s": "a"}, 1)
     assert jo.evaluate(log, {"s": "a"}, 1, follow_logged=True).value == pytest.approx(0.75)
 
 
@@ -250,9 +250,9 @@ def test_given_rewards_and_starts_replace_the_logs():
     elsewhere = jo.evaluate(log, policy, 1, initial={"s": 0.75, "u": 0.25})
     assert elsewhere.unseen_probability == pytest.approx(0.25)
     with pytest.raises(ValueError, match="no entry for action 'a' in state 't'"):
-        jo.evaluate(log, policy, reward={"s": {"a": 5}})
+        jo.evaluate(log, policy, 1, reward={"s": {"a": 5}})
     with pytest.raises(ValueError, match=r"initial sums to 0\.5"):
-        jo.evaluate(log, policy, initial={"s": 0.5})
+        jo.evaluate(log, policy, 1, initial={"s": 0.5})
 
 
 def test_shared_error_cancels_in_a_paired_difference():

@@ -200,7 +200,7 @@ def test_the_certificate_is_of_held_out_episodes(table, monkeypatch):
 )
 def test_bad_input_is_named(size, options, message):
     with pytest.raises(ValueError, match=message):
-        jo.improve(offers(size), **options)
+        jo.improve(offers(size), **{"discount": 0.95} | options)
 
 
 def test_a_study_gets_the_same_advice_as_a_log(x64):

@@ -67,7 +67,9 @@ def test_a_pair_that_the_logger_never_takes_is_named_and_collected():
     assert plan.options["logged"].episodes is None
     assert plan.behavior[4] == {1: 1.0}
     assert "too thin" in plan.notes[0]
-    assert jo.evaluate(carried_out(log, plan.probabilities, 50), target).unseen_probability == 0
+    assert (
+        jo.evaluate(carried_out(log, plan.probabilities, 50), target, 0.9).unseen_probability == 0
+    )
     assert jo.plan(pilot(BEST), REF_TARGET, 0.9, width=0.1).options["logged"].episodes is None
 
 
@@ -79,7 +81,7 @@ def steady(number, noise=0):
 
 
 def test_a_pilot_without_spread_is_not_taken_to_be_certain():
-    options = {"ends": "terminated"}
+    options = {"discount": 0.95, "ends": "terminated"}
     plan = jo.plan(steady(20), {0: 0, 1: 1}, width=0.0005, **options)
     lower, upper = jo.evaluate(steady(20 + plan.episodes), {0: 0, 1: 1}, **options).interval
     assert plan.episodes > 500
@@ -95,7 +97,7 @@ def test_a_pilot_without_spread_is_not_taken_to_be_certain():
     ids=["an action that the followed logger never takes", "a handful of episodes"],
 )
 def test_the_forecast_has_the_intervals_allowance(size, noise, policy, width, options):
-    options = options | {"ends": "terminated"}
+    options = options | {"discount": 0.95, "ends": "terminated"}
     needed = size + jo.plan(steady(size, noise), policy, width=width, **options).episodes
     fewer, more = (
         np.ptp(jo.evaluate(steady(round(needed * x), noise), policy, **options).interval)
@@ -153,7 +155,7 @@ def test_the_return_given_up_is_limited():
 )
 def test_bad_input_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
-        jo.plan(**{"log": pilot(), "policy": REF_TARGET, "width": 0.1} | options)
+        jo.plan(**{"log": pilot(), "policy": REF_TARGET, "discount": 0.95, "width": 0.1} | options)
 
 
 def test_the_command_prints_the_fields_and_saves_a_policy(tmp_path, monkeypatch, capsys):
@@ -166,10 +168,10 @@ def test_the_command_prints_the_fields_and_saves_a_policy(tmp_path, monkeypatch,
     places = np.arange(5)
     pl.DataFrame({"x": places // 2, "y": places % 2, "action": ["right"] * 5}).write_csv("p.csv")
     command = ["plan", "log.csv", "--policy", "p.csv", "--width", "0.1", "--columns", "state=x,y"]
-    command += ["--exploration", "0.1"]
+    command += ["--discount", "0.95", "--exploration", "0.1"]
     assert main([*command, "--json", "--csv", "next.csv"]) == 0
     columns = {"state": ["x", "y"]}
-    plan = jo.plan("log.csv", "p.csv", width=0.1, exploration=0.1, columns=columns)
+    plan = jo.plan("log.csv", "p.csv", 0.95, width=0.1, exploration=0.1, columns=columns)
     printed = json.loads(capsys.readouterr().out)
     assert printed == plan.to_dict()
     assert printed["episodes"] == plan.episodes > 0
@@ -182,7 +184,7 @@ def test_the_command_prints_the_fields_and_saves_a_policy(tmp_path, monkeypatch,
 def test_a_narrow_pilot_gets_one_sentence_and_a_label_must_read_back(tmp_path):
     log = pilot()
     log["action"] = np.array(["left", "right "])[log["action"]]
-    plan = jo.plan(log, dict.fromkeys(range(5), "right "), width=100)
+    plan = jo.plan(log, dict.fromkeys(range(5), "right "), 0.95, width=100)
     assert (plan.episodes, plan.lacking, len(plan.sections())) == (0, (), 1)
     assert repr(plan).startswith("No more episodes are needed for width 100")
     with pytest.raises(ValueError, match="would not read back"):

@@ -24,10 +24,10 @@ def rows():
     commands = [
         "--help",
         "study",
-        "evaluate log.csv --policy policy.csv",
-        "evaluate log.csv --policy policy.csv --reward-range 0 2",
-        "improve log.csv",
-        "plan log.csv --policy policy.csv --width 0.05",
+        "evaluate log.csv --policy policy.csv --discount 0.95",
+        "evaluate log.csv --policy policy.csv --discount 0.95 --reward-range 0 2",
+        "improve log.csv --discount 0.95",
+        "plan log.csv --policy policy.csv --discount 0.95 --width 0.05",
     ]
     with tempfile.TemporaryDirectory() as folder:
         _write_log(Path(folder))

@@ -73,7 +73,7 @@ def rows() -> Iterator[Row]:
             policy = write_log(path, ROWS, 1000, text=text)
             yield compare(
                 f"evaluate: 5 million Parquet rows, 1,000 {'text' if text else 'integer'} states",
-                lambda path=path, policy=policy: jo.evaluate(path, policy).value,
+                lambda path=path, policy=policy: jo.evaluate(path, policy, 0.95).value,
                 "Polars, read and count only",
                 lambda path=path: count_transitions(path),
                 repeats=5,

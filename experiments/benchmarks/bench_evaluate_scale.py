@@ -23,7 +23,7 @@ def _write(path: Path, size: int, states: int, hub: bool) -> dict:
 
 
 def _evaluate(path: Path, policy: dict) -> float:
-    return jo.evaluate(path, policy).value
+    return jo.evaluate(path, policy, 0.95).value
 
 
 def rows() -> Iterator[Row]:

@@ -102,7 +102,8 @@ def return_limits(
     if reward_range is not None:
         stated, reward_valid = checks.number_range("reward_range", reward_range)
         each, valid = xp.maximum(-SIGNS * stated, 0), valid & reward_valid
-        reach = xp.minimum(reach, xp.where(each > 0, _steps(discount, horizon), 0) * each)
+        steps = xp.where(discount == 0, 1, _steps(discount, horizon))  # One step needs no rounding.
+        reach = xp.minimum(reach, xp.where(each > 0, steps, 0) * each)
     return -SIGNS * reach, valid & checks.require(xp.isfinite(reach).all(), NO_RANGE)
 
 

@@ -7,7 +7,11 @@ from typing import Any
 
 _ENDS = {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
 _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
-    "discount": ("from 0 to 1 (default: %(default)s)", {"type": float, "default": 0.95}),
+    "discount": (
+        "from 0 to 1, where 1 gives the plain total; needed unless every episode is a single "
+        "terminated step",
+        {"type": float},
+    ),
     "confidence": ("of each interval (default: %(default)s)", {"type": float, "default": 0.95}),
     "reward-range": ("bounds on a step's reward; they bring a certified interval", _ENDS),
     "return-range": ("bounds on the discounted return from any step on; likewise", _ENDS),

@@ -18,12 +18,14 @@ class Comparison(Result):
         baseline: The name of the policy that the others are set against, or "logged".
         differences: Each other policy's value less the baseline's, paired on the same data.
         difference: Takes two names, either of which may be "logged", to the first less the second.
+        discount: The discount, which is 0 for a one-step problem.
     """
 
     reports: Mapping[str, Report]
     baseline: str
     differences: Mapping[str, Estimate]
     difference: Callable[[str, str], Estimate] = dataclasses.field(repr=False)
+    discount: float
 
     def __getitem__(self, name: str) -> Report:
         return self.reports[name]
@@ -31,7 +33,7 @@ class Comparison(Result):
     def rows(self) -> list[dict[str, Any]]:
         """Return the records of each report, and of each difference from the baseline."""
         rows = [{"policy": name, **row} for name, x in self.reports.items() for row in x.rows()]
-        blank = dict.fromkeys(rows[0]) | {"quantity": "difference"}
+        blank = dict.fromkeys(rows[0]) | {"quantity": "difference", "discount": self.discount}
         return rows + [blank | {"policy": k, **x.record()} for k, x in self.differences.items()]
 
     def sections(self) -> list[Section]:

@@ -12,13 +12,13 @@ from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess, rea
 from jaxoff.workflows.evaluate.certify import certify
 from jaxoff.workflows.evaluate.comparison import Comparison
 from jaxoff.workflows.evaluate.report import Estimate, Report
-from jaxoff.workflows.shared.settings import Range, read_settings
+from jaxoff.workflows.shared.settings import Range, read_settings, settled
 
 
 def evaluate(
     log: Any,
     policy: Any,
-    discount: float = 0.95,
+    discount: float | None = None,
     confidence: float = 0.95,
     reward_range: Range = None,
     return_range: Range = None,
@@ -45,7 +45,8 @@ def evaluate(
         log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
         policy: `{state: action}`, `{state: {action: probability}}`, a table or file with the
             columns `state`, `action` and optionally `probability`, or an array.
-        discount: From 0 to 1.
+        discount: From 0 to 1, where 1 gives the plain total. It may be left out only if every
+            episode is a single terminated step. That is a one-step problem, with discount 0.
         confidence: The level of each interval.
         reward_range: The lowest and highest reward that a step can pay. With a discount below 1
             or a horizon, it brings the certified interval.
@@ -86,7 +87,7 @@ def evaluate(
 def compare(
     log: Any,
     policies: Mapping[str, Any],
-    discount: float = 0.95,
+    discount: float | None = None,
     confidence: float = 0.95,
     reward_range: Range = None,
     return_range: Range = None,
@@ -122,13 +123,15 @@ def compare(
     others = [x for x in policies if x != baseline]
     if baseline == LOGGED and not assessment.behavior_ends:
         others = []
-    return Comparison(reports, baseline, {x: difference(x, baseline) for x in others}, difference)
+    differences = {name: difference(name, baseline) for name in others}
+    discount = float(assessment.problem.model.discount)
+    return Comparison(reports, baseline, differences, difference, discount)
 
 
 def _evaluated(
     source: Any,
     supplied: Mapping[str, Any],
-    discount: float,
+    discount: float | None,
     confidence: float,
     reward_range: Range,
     return_range: Range,
@@ -147,6 +150,7 @@ def _evaluated(
     log, policies, _, reward, shared["initial"] = read_inputs(
         source, list(supplied.values()), reward, initial, **reading
     )
+    shared["discount"] = settled(shared["discount"], log.episodes)
     tables = {name: x.probabilities for name, x in zip(supplied, policies, strict=True)}
     assessment = assess(
         log, tables, reward=reward, follow_logged=follow_logged, bootstrap=bootstrap, **shared

@@ -9,7 +9,7 @@ from jaxtyping import Float, Int
 
 from jaxoff.logs.labels import Label
 from jaxoff.workflows.shared.result import Result, Section
-from jaxoff.workflows.shared.text import number, quoted, span
+from jaxoff.workflows.shared.text import discounting, number, quoted, span
 
 _LISTED = 5
 
@@ -101,7 +101,7 @@ class Report(Result):
         variance_sources: The pairs that add most to the variance.
         notes: Warnings and explanations, in plain words.
         confidence: The level of each interval.
-        discount: The discount.
+        discount: The discount, which is 0 for a one-step problem.
         horizon: The number of steps that count, if limited.
         bootstrap: The number of resamples, or 0 for the delta method.
         num_episodes: The episodes in the log.
@@ -158,7 +158,7 @@ class Report(Result):
         rows += [("variance_share", _labelled(x, x.share)) for x in self.variance_sources]
         rows += [(f"p_{name}", {"value": p}) for name, p in self.dependence.items()]
         blank = dict.fromkeys(("state", "action", "value", "stderr", "lower", "upper"))
-        return [{"quantity": name, **blank, **row} for name, row in rows]
+        return [{"quantity": name, **blank, **row, "discount": self.discount} for name, row in rows]
 
     def setting(self) -> str:
         """Describe the log and the options."""
@@ -166,8 +166,9 @@ class Report(Result):
         horizon = "" if self.horizon is None else f", horizon {self.horizon:,}"
         method = f"{self.bootstrap:,} bootstrap resamples" if self.bootstrap else "the delta method"
         return (
-            f"{self.num_episodes:,} episodes{clusters}, {self.num_steps:,} steps. Discount "
-            f"{self.discount:.12g}{horizon}. {100 * self.confidence:.12g}% intervals by {method}."
+            f"{self.num_episodes:,} episodes{clusters}, {self.num_steps:,} steps. "
+            f"{discounting(self.discount)}{horizon}. "
+            f"{100 * self.confidence:.12g}% intervals by {method}."
         )
 
     def sections(self) -> list[Section]:

@@ -16,7 +16,7 @@ from jaxoff.workflows.evaluate.certify import Certificate, certify, check_ranges
 from jaxoff.workflows.improve.advice import NAME, Advice, advise
 from jaxoff.workflows.improve.result import Change, Improvement
 from jaxoff.workflows.improve.splitting import split
-from jaxoff.workflows.shared.settings import Range, read_settings
+from jaxoff.workflows.shared.settings import Range, read_settings, settled
 
 _DEPENDENT = (
     "No certified interval: the held-out episodes may depend on those that the policy was fitted "
@@ -26,7 +26,7 @@ _DEPENDENT = (
 
 def improve(
     log: Any,
-    discount: float = 0.95,
+    discount: float | None = None,
     confidence: float = 0.95,
     reward_range: Range = None,
     return_range: Range = None,
@@ -49,7 +49,8 @@ def improve(
 
     Args:
         log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
-        discount: From 0 to 1.
+        discount: From 0 to 1, where 1 gives the plain total. It may be left out only if every
+            episode is a single terminated step. That is a one-step problem, with discount 0.
         confidence: The level of each interval.
         reward_range: Bounds on a step's reward, as in `jo.evaluate`, for a certified interval.
         return_range: Bounds on the discounted return from any step on, likewise.
@@ -72,6 +73,7 @@ def improve(
     settings = read_settings(discount, confidence, None, reward_range, return_range, seed)
     starts = known.read_starts(initial)
     log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
+    settings["discount"] = settled(settings["discount"], log.episodes)
     check_ranges(log.episodes, settings["discount"], reward_range, return_range, log.name_step)
     halves = split(log.episodes, settings["seed"])
     log, mask = read_allowed(
@@ -91,6 +93,7 @@ def improve(
         caution=found.caution,
         num_fitted=log.episodes.num_episodes - found.held.episodes.num_episodes,
         held_out=found.held,
+        discount=settings["discount"],
     )
 
 

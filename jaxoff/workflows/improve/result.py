@@ -37,6 +37,7 @@ class Improvement(PolicyTable):
         caution: The caution that cross-validation chose; see `jo.decisions.propose`.
         num_fitted: The episodes that the policy was fitted to.
         held_out: The other episodes, as a log that `jo.evaluate` takes.
+        discount: The discount, which is 0 for a one-step problem.
     """
 
     recommended: bool
@@ -46,6 +47,7 @@ class Improvement(PolicyTable):
     caution: float
     num_fitted: int
     held_out: Log = dataclasses.field(repr=False)
+    discount: float
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the policy as records, with the log's own columns for labels of several parts."""

@@ -59,7 +59,7 @@ def plan(
     Args:
         log: A pilot log, as in `evaluate`, whose data counts. Or an `MDP`, with no data in hand.
         policy: The target, as in `evaluate`; for a model, an array.
-        discount: By default a model's own, or 0.95.
+        discount: As in `evaluate`. A model has its own by default.
         width: The wanted length of the interval, from end to end.
         step_limit: New episodes run until they terminate or have this many steps. By default
             they are cut like the pilot's, and none outlasts its longest. For a model the default
@@ -74,8 +74,8 @@ def plan(
     >>> plan.behavior, round(plan.episodes, -2), round(plan.options["logged"].episodes, -2)
     ({'new': {'call': 1.0}}, 200, 400)
     """
-    if discount is None:
-        discount = float(log.discount) if isinstance(log, MDP) else 0.95
+    if discount is None and isinstance(log, MDP):
+        discount = float(log.discount)
     settings = read_settings(discount, confidence, horizon, reward_range, return_range, seed=0)
     confidence, _ = settings.pop("confidence"), settings.pop("seed")
     width = float(checks.scalar("width", width, 0, math.inf, "()"))
@@ -141,7 +141,7 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
         present_width=source.present_width,
         notes=tuple(notes(source, goal, limits, best, options)),
         confidence=goal.confidence,
-        discount=goal.settings["discount"],
+        discount=float(source.mdp.discount),
         step_limit=source.step_limit,
         num_episodes=source.num_episodes,
         probabilities=best.behavior[: len(source.states)],

@@ -12,7 +12,7 @@ from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.workflows.shared.policy_table import Labelled, PolicyTable
 from jaxoff.workflows.shared.result import Section
-from jaxoff.workflows.shared.text import quoted
+from jaxoff.workflows.shared.text import discounting, quoted
 
 _LISTED = 5
 
@@ -64,7 +64,7 @@ class Plan(PolicyTable):
         present_width: That of the pilot's interval, or None for a model.
         notes: Warnings and assumptions, in plain words.
         confidence: The interval's level.
-        discount: The discount.
+        discount: The discount, which is 0 for a one-step problem.
         step_limit: The most steps that a new episode is taken to have.
         num_episodes: The episodes in the pilot.
         probabilities: `behavior` as an array, in the order of the sorted labels.
@@ -95,7 +95,7 @@ class Plan(PolicyTable):
     def sections(self) -> list[Section]:
         """Return the headings, each with its table or its sentences."""
         interval = f"a {100 * self.confidence:.12g}% interval of width"
-        discount = f"Discount {self.discount:.12g}."
+        discount = f"{discounting(self.discount)}."
         if not self.episodes:
             present = f"{self.num_episodes:,} give {interval} {self.present_width:.3g}"
             verdict = f"No more episodes are needed for width {self.width:.3g}"

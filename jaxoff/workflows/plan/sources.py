@@ -24,6 +24,7 @@ from jaxoff.planning.lifetime import Lifetime, natural_limit
 from jaxoff.solvers.evaluation import value
 from jaxoff.workflows.evaluate.assessment import Assessment, assess
 from jaxoff.workflows.shared.padding import grown
+from jaxoff.workflows.shared.settings import settled
 
 FEW_STEPS = 10  # With fewer, a pilot says too little of a pair.
 _AMPLE = 1e12
@@ -111,6 +112,7 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal, **reading: Any
     log, [given], stated, settings["reward"], settings["initial"] = read_inputs(
         source, [policy], settings["reward"], settings["initial"], behavior, **reading
     )
+    settings["discount"] = settled(settings["discount"], log.episodes)
     settings |= {"confidence": goal.confidence, "follow_logged": goal.follow_logged}
     assessment = assess(log, {"policy": given.probabilities}, **settings)
     problem, fitted = assessment.problem, _sighted(assessment.fits["policy"])

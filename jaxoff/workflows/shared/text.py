@@ -21,6 +21,11 @@ def quoted(label: Any) -> str:
     return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
 
 
+def discounting(discount: float) -> str:
+    """Name a discount in a heading."""
+    return f"Discount {discount:.12g}" if discount else "A one-step problem (discount 0)"
+
+
 def number(x: float, error: float | None) -> str:
     """Show a number down to the second digit of its standard error."""
     if not (error and math.isfinite(x)) or x == 0:
