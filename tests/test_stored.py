@@ -1,0 +1,54 @@
+"""Files that version 0.1.0 wrote still open whole. Never write the files in stored/ again."""
+
+import shutil
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+
+import jaxoff as jo
+from tests.helpers import REF_BEHAVIOR, REF_TARGET
+
+STORED = Path(__file__).parent / "stored"
+ROW = np.arange(400)
+OFFERS = {
+    "episode": ROW,
+    "state": np.array(["=new", "007"])[ROW % 2],
+    "discount": np.array([0, 0.25])[ROW // 2 % 2],
+    "action": np.array(["-mail", 'call, "now"'])[ROW // 4 % 2],
+    "reward": 1.0 * ((ROW % 2 == ROW // 4 % 2) ^ (ROW % 7 == 0)),
+}
+
+
+def table(log, policy):
+    same, [read] = jo.logs.read_policies(log, [policy])
+    assert (same.states, same.actions) == (log.states, log.actions)
+    return read.probabilities.tolist()
+
+
+@pytest.mark.parametrize(("workflow", "least"), [("improve", 0), ("plan", 0.125)])
+@pytest.mark.parametrize(
+    ("labels", "state"), [("single", ["state"]), ("parts", ["state", "discount"])]
+)
+def test_a_policy_without_its_discount_opens_whole(workflow, least, labels, state):
+    log = jo.logs.read(OFFERS, columns={"state": state}, ends="terminated")
+    expected = np.repeat([[least, 1 - least], [1 - least, least]], len(state), axis=0)
+    assert table(log, STORED / f"{workflow}_{labels}_v1.csv") == expected.tolist()
+
+
+def test_a_study_opens_whole():
+    study = jo.load_study(STORED / "study_v1.jsonl")
+    assert (study.num_episodes, study.estimator) == ((20, 200), "sample_mean")
+    assert study.estimates.shape == study.missed.shape == study.truths.shape == (2, 48)
+    assert study.truth == pytest.approx(6.0131516, abs=1e-7)
+    assert study.estimates.mean(axis=1) == pytest.approx([5.9301781, 6.0020992], abs=1e-7)
+
+
+def test_a_study_resumes(tmp_path):
+    path = shutil.copy(STORED / "study_v1.jsonl", tmp_path)
+    problem = jax.random.key(3), jo.envs.chain(), REF_BEHAVIOR, REF_TARGET, [20, 200], 64
+    resumed = jo.study(*problem, output=path)
+    np.testing.assert_allclose(resumed.estimates, jo.study(*problem).estimates, rtol=1e-9)
+    assert jo.load_study(path).num_datasets == 64
+    assert Path(path).read_bytes().startswith((STORED / "study_v1.jsonl").read_bytes())
