@@ -62,6 +62,9 @@ def test_every_export_states_the_discount(workflow, given, used, heading, tmp_pa
     result = WORKFLOWS[workflow](CLICKS, discount=given)
     assert heading in " ".join(repr(result).split())
     assert json.loads(result.to_json())["discount"] == used
+    assert {row["discount"] for row in result.rows()} == {used}
+    result.to_csv(tmp_path / "result.csv")
+    assert set(pd.read_csv(tmp_path / "result.csv").discount) == {used}
 
 
 def test_a_click_rate_is_certified_as_a_probability():

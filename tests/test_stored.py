@@ -5,6 +5,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pandas as pd
 import pytest
 
 import jaxoff as jo
@@ -35,6 +36,23 @@ def test_a_policy_without_its_discount_opens_whole(workflow, least, labels, stat
     log = jo.logs.read(OFFERS, columns={"state": state}, ends="terminated")
     expected = np.repeat([[least, 1 - least], [1 - least, least]], len(state), axis=0)
     assert table(log, STORED / f"{workflow}_{labels}_v1.csv") == expected.tolist()
+
+
+@pytest.mark.parametrize(
+    ("name", "state", "heading"),
+    [
+        ("discount", ["discount"], "discount"),
+        ("discount", ["state", "discount"], "discount_factor"),
+        ("Discount %", ["state", "Discount %"], "discount_factor"),
+    ],
+)
+def test_a_logs_own_discount_column_stays_a_label(name, state, heading, tmp_path):
+    frame = pd.DataFrame(OFFERS).rename(columns={"discount": name})
+    log = jo.logs.read(frame, columns={"state": state}, ends="terminated")
+    plan = jo.plan(log, dict.fromkeys(log.states, "-mail"), 0.5, width=0.02)
+    plan.to_csv(path := tmp_path / "policy.csv")
+    assert set(pd.read_csv(path)[heading]) == {0.5}
+    assert table(log, path) == table(log, plan.behavior)
 
 
 def test_a_study_opens_whole():

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.logs.labels import Label
+from jaxoff.logs.text import folded
 
 
 def labelled_policy(
@@ -20,7 +21,9 @@ def labelled_policy(
 
 
 def policy_rows(
-    policy: Mapping[Label, Mapping[Label, float]], columns: Mapping[str, Sequence[str]]
+    policy: Mapping[Label, Mapping[Label, float]],
+    columns: Mapping[str, Sequence[str]],
+    discount: float,
 ) -> list[dict[str, Any]]:
     """Return a policy as records, with the log's own `columns` for labels of several parts."""
 
@@ -29,8 +32,13 @@ def policy_rows(
         names = [x.lstrip("=+-@ \t\r") for x in columns.get(role, ())]
         return dict(zip(names, label, strict=True)) if len(names) > 1 else {role: label}
 
+    # A part of a label may itself be a discount, as on a price, and the reader finds it by name.
+    taken = {folded(name) for names in columns.values() if len(names) > 1 for name in names}
+    heading = "discount"
+    while folded(heading) in taken:
+        heading += "_factor"
     return [
-        {**cells("state", state), **cells("action", action), "probability": p}
+        {**cells("state", state), **cells("action", action), "probability": p, heading: discount}
         for state, row in policy.items()
         for action, p in row.items()
     ]

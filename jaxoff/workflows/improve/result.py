@@ -54,7 +54,7 @@ class Improvement(PolicyTable):
         log = self.held_out
         # A table needs a row, and one of probability 0 says nothing.
         policy = self.policy or {log.states[0]: {log.actions[0]: 0.0}}
-        return policy_rows(policy, log.columns)
+        return policy_rows(policy, log.columns, self.discount)
 
     def _exported(self) -> tuple[Labelled, Log]:
         return self.policy, self.held_out

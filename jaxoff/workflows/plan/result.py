@@ -87,7 +87,8 @@ class Plan(PolicyTable):
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the planned behavior as a policy table."""
-        return policy_rows(self.behavior, {} if self.pilot is None else self.pilot.columns)
+        columns = {} if self.pilot is None else self.pilot.columns
+        return policy_rows(self.behavior, columns, self.discount)
 
     def _exported(self) -> tuple[Labelled, Log | None]:
         return self.behavior, self.pilot
