@@ -17,7 +17,7 @@ from tests.helpers import REF_BEHAVIOR, REF_TARGET
 
 PROBLEM = jax.random.key(0), jo.envs.chain(), REF_BEHAVIOR, REF_TARGET
 SETUP = """
-import sys, jax, numpy as np, jaxoff as jo
+import sys, filelock, jax, numpy as np, jaxoff as jo
 def study(*sizes, **options):
     policies = np.full((5, 2), 0.5), np.tile([0.2, 0.8], (5, 1))
     return jo.study(jax.random.key(0), jo.envs.chain(), *policies, *sizes, **options)
@@ -102,6 +102,11 @@ jax.config.update("jax_num_cpu_devices", 2)
 assert (jax.local_device_count(), jax.device_count()) == (2, 4)
 study([100, 10**9], 300, memory=2**21, output="study.jsonl")
 np.save(sys.argv[1], study([100, 10**9], 1001, memory=2**21, output="study.jsonl").estimates)
+with open("study.jsonl", "rb") as held:
+    if jax.process_index() == 0:
+        assert filelock.lock_descriptor(held.fileno())
+    with np.testing.assert_raises_regex(ValueError, "another study is writing"):
+        study([100, 10**9], 2000, memory=2**21, output="study.jsonl")
 """
     processes = [subprocess.Popen([sys.executable, "-c", code, x], cwd=tmp_path) for x in "01"]
     try:

@@ -1,24 +1,27 @@
 """Keeps a study's results in a file as they come, so that it can be stopped and resumed.
 
 The file is JSON Lines: a header, then one line for each chunk of datasets, in order. Lines are
-only ever added, so a stop can cost no more than an unfinished last line.
+only ever added, so a stop can cost no more than an unfinished last line. A writer locks the file
+itself, so the lock holds under any of its names, and ends with the process however that ends.
 """
 
+import contextlib
 import hashlib
 import itertools
 import json
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
+import filelock
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxoff.sampling.request import Request
 from jaxoff.workflows.chunks import joined
-from jaxoff.workflows.devices import processes_agree
+from jaxoff.workflows.devices import from_all_processes, processes_agree
 from jaxoff.workflows.study_kernels import Scores, Task
 from jaxoff.workflows.study_result import Head, Study, assemble
 
@@ -42,7 +45,8 @@ def load_study(path: str | os.PathLike[str]) -> Study:
     ...     jo.load_study(f"{folder}/study.jsonl").num_datasets
     256
     """
-    stored = _read(Path(path))
+    with open(path, "rb") as file:
+        stored = _read(Path(path), file)
     if stored is None or not stored.parts:
         raise ValueError(f"{path} holds no finished dataset yet")
     return assemble(stored.head, joined(stored.parts)._asdict())
@@ -76,39 +80,64 @@ def resumed(
     num_datasets: int,
 ) -> Study:
     """Compute the datasets that the file lacks, adding each chunk to it."""
-    stored = _read(path) if path.exists() else None
-    parts = [] if stored is None else stored.parts
-    done = sum(len(part.estimates) for part in parts)
-    if not processes_agree(done):
-        raise ValueError(
-            f"the processes see different contents in {path}; use a shared file system"
-        )
-    # The first chunk is computed even if it is stored: only that can tell that an estimator
-    # of the same name is the same estimator.
-    (first,) = compute(range(num_datasets), limit=1)
-    head = complete(first)
-    if stored is not None:
-        _check_same(path, stored, head, settings, first)
-    new = itertools.chain(
-        [] if done else [first], compute(range(done or len(first.estimates), num_datasets))
-    )
-    with open(path if jax.process_index() == 0 else os.devnull, "ab") as file:
-        if stored is None:
-            file.write(
-                _line(
-                    {"format": FORMAT, "version": VERSION, **head._asdict(), "settings": settings}
-                )
+    with _claimed(path) as file:
+        stored = _read(path, file)
+        parts = [] if stored is None else stored.parts
+        done = sum(len(part.estimates) for part in parts)
+        if not processes_agree(done):
+            raise ValueError(
+                f"the processes see different contents in {path}; use a shared file system"
             )
-            file.flush()
-        elif jax.process_index() == 0:
-            file.truncate(stored.size)
-        for part in new:
-            fields = {name: _listed(x) for name, x in part._asdict().items()}
-            file.write(_line({"first": done, **fields}))
-            file.flush()
+        # The first chunk is computed even if it is stored: only that can tell that an estimator
+        # of the same name is the same estimator.
+        (first,) = compute(range(num_datasets), limit=1)
+        head = complete(first)
+        if stored is None:
+            _add(
+                file, {"format": FORMAT, "version": VERSION, **head._asdict(), "settings": settings}
+            )
+        else:
+            _check_same(path, stored, head, settings, first)
+            if file.writable():
+                file.truncate(stored.size)
+        rest = compute(range(done or len(first.estimates), num_datasets))
+        for part in itertools.chain([] if done else [first], rest):
+            _add(file, {"first": done, **{name: _listed(x) for name, x in part._asdict().items()}})
             parts.append(part)
             done += len(part.estimates)
     return assemble(head, jax.tree.map(lambda x: x[:num_datasets], joined(parts))._asdict())
+
+
+@contextlib.contextmanager
+def _claimed(path: Path) -> Iterator[BinaryIO]:
+    """Open the file: locked for writing in process 0, and for reading in the others."""
+    with contextlib.ExitStack() as stack:
+        file = None
+        try:
+            if jax.process_index() == 0:
+                file = stack.enter_context(_locked(path))
+        finally:
+            # The others must hear of a failure, or they would wait for process 0 for ever.
+            claimed = from_all_processes(np.array([file is not None]))[0]
+        if not claimed:
+            raise ValueError(f"process 0 cannot write {path}, or another study is writing it")
+        yield file or stack.enter_context(open(path if path.exists() else os.devnull, "rb"))
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[BinaryIO]:
+    if path.exists() and not path.is_file():
+        raise ValueError(f"a study's output must be a file that it can read back; {path} is not")
+    with open(path, "a+b") as file:
+        if not filelock.lock_descriptor(file.fileno(), blocking=False):
+            raise ValueError(
+                f"another study is writing {path}; wait until it ends, or use another output"
+            )
+        try:
+            file.seek(0)
+            yield file
+        finally:
+            filelock.unlock_descriptor(file.fileno())
 
 
 def _check_same(
@@ -131,18 +160,18 @@ def _agree(old: np.ndarray | None, new: np.ndarray | None) -> bool:
     return np.allclose(old[: len(new)], new[: len(old)], rtol=1e-7, atol=1e-12, equal_nan=True)
 
 
-def _read(path: Path) -> _Stored | None:
+def _read(path: Path, file: BinaryIO) -> _Stored | None:
     """Return a file's whole lines, or None if it is empty."""
-    with open(path, "rb") as file:
-        line = file.readline(2**20)
-        if not line:
-            return None
-        head, settings = _header(path, line)
-        parts, size, done = [], len(line), 0
-        for number, line in enumerate(file, 2):
-            if line.endswith(b"\n"):
-                parts.append(_chunk(f"{path}, line {number}", line, done, head))
-                size, done = size + len(line), done + len(parts[-1].estimates)
+    line = file.readline(2**20)
+    if not line:
+        return None
+    head, settings = _header(path, line)
+    parts, size, done = [], len(line), 0
+    for number, line in enumerate(file, 2):
+        if not line.endswith(b"\n"):
+            break
+        parts.append(_chunk(f"{path}, line {number}", line, done, head))
+        size, done = size + len(line), done + len(parts[-1].estimates)
     return _Stored(head, settings, parts, size)
 
 
@@ -191,8 +220,10 @@ def _listed(x: np.ndarray | None) -> Any:
     return result.tolist()
 
 
-def _line(record: dict[str, Any]) -> bytes:
-    return json.dumps(record, allow_nan=False, separators=(",", ":")).encode() + b"\n"
+def _add(file: BinaryIO, record: dict[str, Any]) -> None:
+    if file.writable():
+        file.write(json.dumps(record, allow_nan=False, separators=(",", ":")).encode() + b"\n")
+        file.flush()
 
 
 def _digest(*arrays: np.ndarray) -> str:
