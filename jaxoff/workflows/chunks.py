@@ -2,6 +2,8 @@
 
 import collections
 import concurrent.futures
+import itertools
+import sys
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import TypeVar
@@ -13,6 +15,7 @@ from tqdm import tqdm
 
 from jaxoff.data.cores import num_cores, threads
 from jaxoff.workflows.devices import from_all_processes, processes_agree
+from jaxoff.workflows.interrupts import stop_if_interrupted
 
 T = TypeVar("T")
 DEFAULT_MEMORY = 2**30
@@ -21,6 +24,7 @@ _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 16_384
 _CPU_CHUNK_BYTES, _CPU_LEAST = 2**25, 16
 _ALIASING = 128  # Rows of this or a higher power of two evict each other from a cache.
 _QUIET_SECONDS = 3.0
+_QUEUED = 4  # Chunks for each worker. They keep it busy, and are all that a stop can leave behind.
 
 
 def map_chunks(
@@ -74,24 +78,34 @@ def chunks(
             numbers = first + host * size + np.arange(size, dtype=np.uint32)
             return jax.tree.map(np.array, run(numbers))
 
-    jobs = collections.deque(threads(workers).submit(chunk, first) for first in firsts)
+    jobs: collections.deque[concurrent.futures.Future[T]] = collections.deque()
+    waiting = iter(firsts)
     bar = tqdm(
         total=indices.stop,
         initial=indices.start,
         unit=unit,
         delay=_QUIET_SECONDS,
         mininterval=1,
-        disable=not progress or host > 0,
+        disable=_hidden() if progress and host == 0 else True,
     )
     try:
         for first in firsts:
-            part = jobs.popleft().result()
+            stop_if_interrupted()
+            for later in itertools.islice(waiting, _QUEUED * workers - len(jobs)):
+                jobs.append(threads(workers).submit(chunk, later))
+            part = jobs[0].result()
+            jobs.popleft()
             kept = slice(min(size * hosts, indices.stop - first))
             yield jax.tree.map(itemgetter(kept), from_all_processes(part) if cluster else part)
             bar.update(kept.stop)
     finally:
         concurrent.futures.wait([job for job in jobs if not job.cancel()])
         bar.close()
+
+
+def _hidden() -> bool | None:
+    """With None, tqdm draws only on a terminal. A notebook's stream is none, but is watched."""
+    return False if type(sys.stderr).__module__.startswith("ipykernel.") else None
 
 
 def _shape(

@@ -20,6 +20,7 @@ from jaxoff.sampling.request import read_request
 from jaxoff.solvers.control import solve
 from jaxoff.workflows import study_kernels as kernels
 from jaxoff.workflows.chunks import DEFAULT_MEMORY, chunks, joined
+from jaxoff.workflows.interrupts import interruptible
 from jaxoff.workflows.study_faults import check_estimator, check_faults
 from jaxoff.workflows.study_file import describe, resumed
 from jaxoff.workflows.study_result import Head, Study, assemble
@@ -28,6 +29,7 @@ MAX_DATASETS = 2**31
 OneEstimator = Estimator | Method
 
 
+@interruptible()
 def study(
     key: PRNGKeyArray,
     mdp: MDP,
