@@ -3,7 +3,7 @@
 import argparse
 
 import jaxoff as jo
-from jaxoff.cli.options import add_shared, keywords, protect_inputs
+from jaxoff.cli.options import add_shared, check_csv, keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
     """Evaluate the policy, or compare the policies."""
     options = keywords(args, "bootstrap", "seed")
     paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
-    protect_inputs(args, *paths)
+    check_csv(args, *paths)
     if len(paths) == 1:
         return jo.evaluate(args.log, paths[0], **options)
     baseline = {"baseline": args.baseline} if args.baseline else {}

@@ -3,14 +3,15 @@
 import argparse
 
 import jaxoff as jo
-from jaxoff.cli.options import add_shared, keywords, protect_inputs
+from jaxoff.cli.options import add_shared, check_csv, keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options."""
     add = parser.add_argument
     add("--csv", metavar="FILE",
-        help="write the policy to this table, which evaluate --follow-logged reads")  # fmt: skip
+        help="if the policy is recommended, write it to this table, which evaluate "
+        "--follow-logged reads")  # fmt: skip
     add("--allowed", metavar="FILE",
         help="a table of states and actions; in its states, no other action is taken")  # fmt: skip
     add("--seed", type=int, default=0, help="draws the held-out half (default: %(default)s)")
@@ -19,5 +20,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> "jo.Improvement":
     """Propose and test a policy."""
-    protect_inputs(args, args.allowed)
+    check_csv(args, args.allowed)
     return jo.improve(args.log, **keywords(args, "allowed", "seed"))

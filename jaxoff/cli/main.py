@@ -2,13 +2,19 @@
 
 import argparse
 import json
+import os
+import re
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from jaxoff.cli import evaluate, improve, plan, study
+from jaxoff.workflows.interrupts import interruptible
+from jaxoff.workflows.shared.files import STDOUT, same_file
 
 # Each has `add_arguments(parser)`, and `run(args)`, which returns a result with `to_dict`.
 _SUBCOMMANDS = {"evaluate": evaluate, "improve": improve, "plan": plan, "study": study}
+_NEGATIVE = re.compile(r"-(\.?\d|inf(inity)?$)", re.IGNORECASE)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -19,6 +25,8 @@ def make_parser() -> argparse.ArgumentParser:
     subparsers = parser.add_subparsers(dest="command", required=True)
     for name, module in _SUBCOMMANDS.items():
         subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+        # By its own pattern, argparse takes -1e3 and -inf for options.
+        subparser._negative_number_matcher = _NEGATIVE
         module.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
@@ -26,17 +34,41 @@ def make_parser() -> argparse.ArgumentParser:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    args = make_parser().parse_args(argv)
     try:
-        result = _SUBCOMMANDS[args.command].run(args)
-        if getattr(args, "csv", None):
-            result.to_csv(args.csv)
+        try:
+            return _run(make_parser().parse_args(argv))
+        finally:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:
+        # The reader has had enough. Python flushes once more at exit, which must not fail again.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+
+
+def _run(args: argparse.Namespace) -> int:
+    table = getattr(args, "csv", None)
+    try:
+        with interruptible():
+            result = _SUBCOMMANDS[args.command].run(args)
+        if table:
+            _save(result, table)
+    except BrokenPipeError:
+        raise
     except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
         print(f"jaxoff {args.command}: error: {error}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130
     text = json.dumps(result.to_dict(), allow_nan=False) if args.json else str(result)
-    encoding = sys.stdout.encoding or "utf-8"  # A pipe on Windows cannot take every label.
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    # A table on standard output must not run on into the report.
+    stream = sys.stderr if table and same_file(table, STDOUT) else sys.stdout
+    encoding = stream.encoding or "utf-8"  # A pipe on Windows cannot take every label.
+    print(text.encode(encoding, "backslashreplace").decode(encoding), file=stream)
     return 0
+
+
+def _save(result: Any, path: str) -> None:
+    if getattr(result, "recommended", True):
+        result.to_csv(path)
+    else:
+        print(f"jaxoff improve: nothing is recommended, so {path} was not written", file=sys.stderr)

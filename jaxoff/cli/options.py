@@ -1,9 +1,11 @@
 """The options that the subcommands which read a log share."""
 
 import argparse
+import os
 import re
-from pathlib import Path
 from typing import Any
+
+from jaxoff.workflows.shared.files import check_writable, same_file
 
 _ENDS = {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
 _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
@@ -54,12 +56,18 @@ def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     return options | {"columns": dict(map(_column, pairs)) or None}
 
 
-def protect_inputs(args: argparse.Namespace, *others: str | None) -> None:
-    """Refuse a `--csv` that names the log or another input."""
-    if args.csv and Path(args.csv).resolve() in {
-        Path(x).resolve() for x in (args.log, *others) if x
-    }:
-        raise ValueError(f"--csv {args.csv} would overwrite an input")
+def check_csv(args: argparse.Namespace, *others: str | None) -> None:
+    """Refuse a `--csv` that cannot be written, or that names the log or another input."""
+    if args.csv:
+        protect_inputs("--csv", args.csv, args.log, *others)
+        check_writable(args.csv)
+
+
+def protect_inputs(option: str, output: str, *inputs: str | None) -> None:
+    """Refuse an output that is an input file, by whatever name."""
+    for name in filter(None, inputs):
+        if os.path.isfile(output) and same_file(output, os.path.expanduser(name)):
+            raise ValueError(f"{option} {output} would overwrite the input {name}")
 
 
 def _column(text: str) -> tuple[str, list[str]]:

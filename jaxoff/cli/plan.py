@@ -3,7 +3,7 @@
 import argparse
 
 import jaxoff as jo
-from jaxoff.cli.options import add_shared, keywords, protect_inputs
+from jaxoff.cli.options import add_shared, check_csv, keywords
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +24,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> "jo.Plan":
     """Make the plan."""
-    protect_inputs(args, args.policy, args.behavior)
+    check_csv(args, args.policy, args.behavior)
     options = keywords(args, "width", "step_limit", "exploration", "max_loss", "behavior")
     return jo.plan(args.log, args.policy, **options)

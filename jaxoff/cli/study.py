@@ -5,6 +5,7 @@ import re
 from typing import Any
 
 import jaxoff as jo
+from jaxoff.cli.options import protect_inputs
 
 _SYNTHETIC = ("chain", "garnet", "gridworld", "riverswim", "figure_one")
 _ESTIMATORS = ("sample_mean", "projected", "deterministic_favored", "minimax", "dirichlet")
@@ -46,6 +47,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> "jo.Study":
     """Run the study."""
+    if args.output:
+        arrays = (x for x in (args.behavior, args.target) if x.lower().endswith(".npy"))
+        protect_inputs("--output", args.output, *arrays)
     import jax
 
     with jax.enable_x64():

@@ -1,6 +1,7 @@
 """What `improve` returns."""
 
 import dataclasses
+import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,6 +9,7 @@ from jaxoff.logs.labelled import policy_rows
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.workflows.evaluate.report import Report
+from jaxoff.workflows.shared.files import would_replace, write_whole
 from jaxoff.workflows.shared.policy_table import Labelled, PolicyTable
 from jaxoff.workflows.shared.result import Section
 from jaxoff.workflows.shared.text import number, quoted, span
@@ -55,6 +57,20 @@ class Improvement(PolicyTable):
         # A table needs a row, and one of probability 0 says nothing.
         policy = self.policy or {log.states[0]: {log.actions[0]: 0.0}}
         return policy_rows(policy, log.columns, self.discount)
+
+    def to_csv(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy as a table that `jo.evaluate` reads, with `follow_logged=True`.
+
+        A policy that is not recommended may go to a new file, but never replaces another's
+        contents. A label that text cannot keep, such as one that ends in a space, is refused.
+        """
+        data = self._csv()
+        if not self.recommended and would_replace(path, data):
+            raise FileExistsError(
+                f"the policy is not recommended, so {path} was left as it is; to keep the policy "
+                "anyway, write it to a new file"
+            )
+        write_whole(path, data)
 
     def _exported(self) -> tuple[Labelled, Log]:
         return self.policy, self.held_out

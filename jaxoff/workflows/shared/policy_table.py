@@ -29,12 +29,15 @@ class PolicyTable(Result):
         Text that a spreadsheet would run as a formula gets a leading quote, which reading removes.
         A label that text cannot keep, such as one that ends in a space, is refused.
         """
-        policy, log = self._exported()
+        super().to_csv(path)
+
+    def _csv(self) -> bytes:
+        data, (policy, log) = super()._csv(), self._exported()
         if log is not None:
             with tempfile.TemporaryDirectory(prefix="jaxoff") as folder:
-                super().to_csv(draft := Path(folder, "policy.csv"))
+                (draft := Path(folder, "policy.csv")).write_bytes(data)
                 _check_reads_back(draft, policy, log)
-        super().to_csv(path)
+        return data
 
 
 def _check_reads_back(path: Path, policy: Labelled, log: Log) -> None:

@@ -10,11 +10,11 @@ import math
 import os
 import textwrap
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxoff.workflows.shared.files import write_whole
 from jaxoff.workflows.shared.text import text_table
 
 _WIDTH = 100
@@ -50,19 +50,14 @@ class Result(abc.ABC):
 
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write `rows`. Text that a spreadsheet would run as a formula gets a leading quote."""
+        write_whole(path, self._csv())
+
+    def _csv(self) -> bytes:
         rows, text = self.rows(), io.StringIO()
         writer = csv.DictWriter(text, list(rows[0]), quoting=csv.QUOTE_NONNUMERIC)
         writer.writeheader()
         writer.writerows({key: _inert(x) for key, x in row.items()} for row in rows)
-        target = Path(path).resolve()
-        if not target.parent.is_dir() or (target.exists() and not target.is_file()):
-            raise ValueError(f"cannot write {path}: it is not a file in an existing folder")
-        draft = target.with_name(f".{target.name}.{os.getpid()}.tmp")
-        try:
-            draft.write_bytes(text.getvalue().encode(errors="backslashreplace"))
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
+        return text.getvalue().encode(errors="backslashreplace")
 
     def __repr__(self) -> str:
         return "\n\n".join(map(_text, self.sections()))
