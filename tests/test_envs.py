@@ -29,7 +29,7 @@ def test_frozen_lake_with_and_without_its_time_limit(x64):
     [
         (gymnasium.make("Blackjack-v1"), "no transition table"),
         (gymnasium.make("Taxi-v4", fickle_passenger=True), "fickle_passenger"),
-        (gymnasium.wrappers.ClipReward(gymnasium.make("Taxi-v4"), 0, 1), "ClipReward changes"),
+        (gymnasium.wrappers.ClipReward(gymnasium.make("Taxi-v4"), 0, 1), "ClipReward may change"),
     ],
 )
 def test_environments_that_do_not_follow_a_table_are_refused(env, message):

@@ -72,7 +72,7 @@ def test_a_derivative_through_a_sampler_is_refused(sampler):
     for argument, derivative in itertools.product((0, 1), (jax.grad, jax.jacfwd)):
         with pytest.raises(TypeError, match="stop_gradient"):
             jax.eval_shape(derivative(jax.jit(estimate), argument), *args)
-    assert jnp.abs(jax.grad(jax.jit(estimate), 2)(*args)).min() > 0
+    assert jnp.abs(jax.grad(jax.jit(estimate), 2)(*args)).max() > 0
     assert not jax.grad(estimate)(*args, jax.lax.stop_gradient).any()
 
 

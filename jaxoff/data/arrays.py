@@ -70,7 +70,10 @@ def _with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
 
 
 def promoting(function: Callable[P, T]) -> Callable[P, T]:
-    """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks."""
+    """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks.
+
+    A custom rule for `vmap` or a derivative needs this too, since JAX traces it later.
+    """
 
     @functools.wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:

@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxoff.data.arrays import promoting
+
 
 def mapped(function: Callable[..., Any], batched: Sequence[Any]) -> Callable[..., Any]:
     """Return `vmap` over the leaves of the arguments that are flagged in `batched`."""
@@ -18,6 +20,7 @@ def when_batched(alone: Callable[..., Any], together: Callable[..., Any]) -> Cal
     wrapped = jax.custom_batching.custom_vmap(alone)
 
     @wrapped.def_vmap
+    @promoting
     def rule(size: int, batched: list[Any], *args: Any) -> tuple[Any, Any]:
         result = mapped(together if any(jax.tree.leaves(batched[0])) else alone, batched)(*args)
         return result, jax.tree.map(lambda _: True, result)
@@ -34,6 +37,7 @@ def batch_last(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
     wrapped = jax.custom_batching.custom_vmap(function)
 
     @wrapped.def_vmap
+    @promoting
     def rule(size: int, batched: list[Any], shared: Any, items: Any) -> tuple[Any, Any]:
         if any(jax.tree.leaves(batched[0])):
             result = mapped(function, batched)(shared, items)

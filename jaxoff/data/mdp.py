@@ -216,8 +216,8 @@ def check_model(mdp: object) -> None:
         raise TypeError(f"expected an MDP as the model, got {type(mdp).__name__}")
     if mdp.available.ndim > 2:
         raise ValueError(
-            f"this is a stack of models, of shape {mdp.available.shape[:-2]}; take them one by one, "
-            "or call a kernel such as jo.value under jax.vmap"
+            f"this is a stack of models, of shape {mdp.available.shape[:-2]}; take them one by "
+            "one, or call a kernel such as jo.value under jax.vmap"
         )
     cells, pairs = mdp.layout.next_state.shape, mdp.available.shape
     shapes = {"probability": cells, "pair_reward": pairs, "initial": pairs[:1], "discount": ()}

@@ -40,7 +40,7 @@ def inheriting(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def devices() -> list[Any]:
+def local_devices() -> list[Any]:
     """Return this process's devices, or those that `jax.default_device` names."""
     chosen = jax.default_device.value
     return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
@@ -48,4 +48,4 @@ def devices() -> list[Any]:
 
 def on_cpu() -> bool:
     """Tell whether new arrays go to a CPU."""
-    return devices()[0].platform == "cpu"
+    return local_devices()[0].platform == "cpu"

@@ -46,7 +46,7 @@ def outcome_rewards(mdp: MDP) -> OutcomeRewards | None:
     going_on, ending = _midrange(paid, entry, 2 * size).reshape(2, size)
     usual = np.nan_to_num(_midrange(paid, ended.astype(int), 2)[0])
     going_on = np.nan_to_num(np.where(mdp.terminal, ending, going_on), nan=usual)
-    arrival = np.stack([going_on, np.where(np.isnan(ending), going_on, ending)])
+    arrival = np.stack([going_on, np.nan_to_num(ending)])
 
     # Only those links are listed on which some action's outcome is paid otherwise.
     extra, links = paid - arrival.ravel()[entry], pair // actions * np.int64(2 * size) + entry
@@ -67,12 +67,13 @@ def paying(mdp: MDP, counts: Counts, table: Table) -> MDP:
     """Make an estimate pay each outcome its reward. Mass that a pair borrows pays its mean."""
     layout, actions = mdp.layout, mdp.num_actions
     state, action = jnp.divmod(layout.pair[:, None], actions)
-    outcome = layout.next_state, layout.terminated
-    cell_reward = _reward(table, state, action, *outcome)
+    # The rules that stay in a state add a column. It pays as staying does, even if it then ends.
+    added = (0, 0), (0, layout.terminated.shape[1] - counts.cells.count.shape[1])
+    ends = jnp.pad(counts.layout.terminated, added)
+    cell_reward = _reward(table, state, action, layout.next_state, ends)
     if isinstance(table, OutcomeRewards):
         # Outcomes that differ in reward alone share a cell, whose steps show how often each came.
-        spare = (0, 0), (0, cell_reward.shape[1] - counts.cells.count.shape[1])
-        count, total = jnp.pad(counts.cells.count, spare), jnp.pad(counts.cells.sum, spare)
+        count, total = jnp.pad(counts.cells.count, added), jnp.pad(counts.cells.sum, added)
         cell_reward = jnp.where(count > 0, divide(total, count), cell_reward)
     borrowed = jnp.zeros_like(mdp.pair_reward)
     if mdp.pooled is not None:

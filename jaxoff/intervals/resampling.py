@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from jaxoff.data.arrays import Array, kernel, lookup, namespace, pytree, scatter
+from jaxoff.data.settings import on_cpu
 from jaxoff.intervals import refits
 from jaxoff.intervals.clusters import Steps
 from jaxoff.intervals.fits import Fit
@@ -140,7 +141,7 @@ def _target(problem: Problem, arranged: Support, fit: Fit) -> Target:
 def resample(key: PRNGKeyArray, numbers: Array, shared: Resampling) -> Float[Array, "B M"]:
     """Return the policies' values in each of the resamples with these `numbers`."""
     shared, size = jax.lax.optimization_barrier(shared), len(numbers)
-    lanes = min(size, shared.lanes) if jax.default_backend() == "cpu" else size
+    lanes = min(size, shared.lanes) if on_cpu() else size
 
     def run(numbers: Array) -> Float[Array, "B M"]:
         return _values(shared, stored(weights(key, numbers, shared.num_weights)))

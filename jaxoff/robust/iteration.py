@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, pytree
+from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, promoting, pytree
 from jaxoff.data.policy import read_probabilities
 from jaxoff.robust.sets import Memory, UncertaintySet
 from jaxoff.solvers import krylov
@@ -250,6 +250,7 @@ def _fixed_point(
 
 
 @_fixed_point.defjvp
+@promoting
 def _fixed_point_jvp(sign: int, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     models, policy, values, memory = primals
 

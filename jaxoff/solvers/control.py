@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, anywhere, concrete, kernel, pytree
+from jaxoff.data.arrays import Array, ArrayLike, anywhere, concrete, kernel, promoting, pytree
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.bellman import Bellman, chosen, prepared
@@ -123,6 +123,7 @@ def _envelope(mdp: MDP, policy: Array, values: Array) -> Array:
 
 
 @_envelope.defjvp
+@promoting
 def _envelope_jvp(primals: tuple[MDP, Array, Array], tangents: tuple) -> tuple[Array, Array]:
     mdp, policy, values = primals
     _, tangent = jax.jvp(lambda m: solved_values(induce(m, policy), None)[0], (mdp,), tangents[:1])

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Float, Int
 
-from jaxoff.data.arrays import Array, anywhere, lookup, scatter
+from jaxoff.data.arrays import Array, anywhere, lookup, promoting, scatter
 
 
 class Factors(NamedTuple):
@@ -32,7 +32,7 @@ def factorise(build: Callable[..., Float[Array, "S S"]], *parts: Any) -> Factors
         factors, pivots, _ = jax.lax.linalg.lu(build(*parts).T)
         return factors.T, pivots
 
-    factors, pivots = jax.lax.platform_dependent(parts, cpu=sequential_vmap(lu), default=lu)
+    factors, pivots = jax.lax.platform_dependent(parts, cpu=sequential_vmap(promoting(lu)), default=lu)
     # A chain's system is diagonally dominant, so only rounding ever makes LAPACK swap rows.
     order = jnp.arange(len(factors), dtype=pivots.dtype)
     swap = functools.partial(jax.lax.linalg.lu_pivots_to_permutation, pivots, len(factors))

@@ -177,7 +177,7 @@ class _System:
             residual = rhs - self.times(x)
             # In units of float64's rounding, since a long episode multiplies the residual.
             roundings = size(residual) / (np.finfo(float).eps * (size(x) + size(rhs)) or 1)
-            if not (ENOUGH < roundings and np.linalg.norm(residual) < before / 4):
+            if not (roundings > ENOUGH and np.linalg.norm(residual) < before / 4):
                 return x, roundings
             before, goal = float(np.linalg.norm(residual)), max(1 / roundings, 1e-8)
             step = gcrotmk(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.custom_batching import sequential_vmap
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, anywhere
+from jaxoff.data.arrays import Array, anywhere, promoting
 from jaxoff.data.batching import when_batched
 from jaxoff.data.tuning import tuning
 from jaxoff.solvers import blocked, dense, host, krylov, small
@@ -189,6 +189,7 @@ def eliminated(
         return jnp.where(needed, solved, found)
 
     @sequential_vmap
+    @promoting
     def one(needed: Array, chain: Chain, discount: Array, rhs: Array, found: Array) -> Array:
         def solve() -> Array:
             return _factorised(chain, discount)[transposed](None, rhs)

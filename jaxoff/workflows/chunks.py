@@ -1,4 +1,4 @@
-"""Runs a batched computation in chunks that fit a memory budget, side by side, in float64."""
+"""Runs a batched computation in chunks that fit a memory budget, side by side."""
 
 import collections
 import concurrent.futures
@@ -14,6 +14,7 @@ from jaxtyping import Int
 from tqdm import tqdm
 
 from jaxoff.data.cores import num_cores, threads
+from jaxoff.data.settings import inheriting, local_devices, on_cpu
 from jaxoff.workflows.devices import from_all_processes, processes_agree
 from jaxoff.workflows.interrupts import stop_if_interrupted
 
@@ -65,7 +66,7 @@ def chunks(
     end. With `cluster`, processes take turns at the chunks, and must all make the same call.
     """
     hosts, host = (jax.process_count(), jax.process_index()) if cluster else (1, 0)
-    devices = jax.local_device_count() if cluster else 1
+    devices = len(local_devices()) if cluster else 1
     workers, size = _shape(-(-indices.stop // hosts), devices, bytes_each, memory, unit)
     firsts = indices[:: size * hosts][:limit]
     if cluster and not processes_agree(size):
@@ -73,10 +74,9 @@ def chunks(
             "the processes must have equal numbers of cores and devices, and equal memory="
         )
 
+    @inheriting
     def chunk(first: int) -> T:
-        with jax.enable_x64():  # The setting is local to a thread.
-            numbers = first + host * size + np.arange(size, dtype=np.uint32)
-            return jax.tree.map(np.array, run(numbers))
+        return jax.tree.map(np.array, run(first + host * size + np.arange(size, dtype=np.uint32)))
 
     jobs: collections.deque[concurrent.futures.Future[T]] = collections.deque()
     waiting = iter(firsts)
@@ -118,7 +118,7 @@ def _shape(
             "raise that budget"
         )
     total, fitting = -(-total // devices), int(min(memory / bytes_each, 2**31))
-    if on_cpu := jax.default_backend() == "cpu":
+    if on_cpu():
         # XLA's CPU loops and scatters each use one core, so chunks have to run side by side.
         workers = min(max(num_cores() // devices, 1), fitting, total)
         largest = min(max(int(_CPU_CHUNK_BYTES // bytes_each), _CPU_LEAST), _CPU_CHUNK)
@@ -126,6 +126,6 @@ def _shape(
         workers, largest = 1, _ACCELERATOR_CHUNK
     allowed, wanted = min(largest, fitting // workers), -(-total // workers)
     size = min(2 ** (allowed.bit_length() - 1), 2 ** (wanted - 1).bit_length())
-    if on_cpu and size >= _ALIASING and size + 8 <= fitting // workers:
+    if on_cpu() and size >= _ALIASING and size + 8 <= fitting // workers:
         size += 8
     return workers, devices * size

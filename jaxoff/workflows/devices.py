@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
-from jaxoff.data.settings import devices
+from jaxoff.data.settings import local_devices
 from jaxoff.data.tiles import mapped_in_tiles
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ _SMALL = 2**14  # Smaller arrays are quicker to pass with each call than to keep
 
 
 def _mesh() -> Mesh:
-    return Mesh(np.array(devices()), ("batch",), axis_types=(AxisType.Auto,))
+    return Mesh(np.array(local_devices()), ("batch",), axis_types=(AxisType.Auto,))
 
 
 def spread(function: Callable[..., T], shared: Any, *batched: Any, tile: int = sys.maxsize) -> T:
@@ -27,7 +27,7 @@ def spread(function: Callable[..., T], shared: Any, *batched: Any, tile: int = s
     takes `tile` items at a time.
     """
     mapped: Callable[..., T] = functools.partial(mapped_in_tiles, function, tile)
-    if len(devices()) > 1:
+    if len(local_devices()) > 1:
         part = PartitionSpec("batch")
         specs = (PartitionSpec(), *[part] * len(batched))
         mapped = jax.shard_map(
@@ -38,7 +38,7 @@ def spread(function: Callable[..., T], shared: Any, *batched: Any, tile: int = s
 
 def replicated(tree: T) -> T:
     """Copy large arrays to every local device, once."""
-    where = NamedSharding(_mesh(), PartitionSpec()) if len(devices()) > 1 else None
+    where = NamedSharding(_mesh(), PartitionSpec()) if len(local_devices()) > 1 else None
     return jax.tree.map(lambda x: jax.device_put(x, where) if np.size(x) > _SMALL else x, tree)
 
 

@@ -23,7 +23,7 @@ from jaxoff.sampling.request import Request
 from jaxoff.workflows.chunks import joined
 from jaxoff.workflows.devices import from_all_processes, processes_agree
 from jaxoff.workflows.study_kernels import Scores, Task
-from jaxoff.workflows.study_result import Head, Study, assemble
+from jaxoff.workflows.study_result import Head, Study, assemble, told
 
 FORMAT, VERSION = "jaxoff-study", 1
 
@@ -49,7 +49,7 @@ def load_study(path: str | os.PathLike[str]) -> Study:
         stored = _read(Path(path), file)
     if stored is None or not stored.parts:
         raise ValueError(f"{path} holds no finished dataset yet")
-    return assemble(stored.head, joined(stored.parts)._asdict())
+    return assemble(stored.head, _told(stored.settings), joined(stored.parts)._asdict())
 
 
 def describe(key: PRNGKeyArray, request: Request, task: Task) -> dict[str, Any]:
@@ -65,7 +65,8 @@ def describe(key: PRNGKeyArray, request: Request, task: Task) -> dict[str, Any]:
         "behavior": _digest(request.behavior),
         "target": _digest(task.target),
         "unseen": task.unseen,
-        "estimate_reward": task.reward is None,
+        "estimate_reward": task.reward is None and task.outcome_reward is None,
+        **({} if task.outcome_reward is None else {"outcome_reward": True}),
         "estimate_initial": task.initial is None,
         "horizon": task.horizon,
         "step_limit": task.step_limit,
@@ -105,7 +106,13 @@ def resumed(
             _add(file, {"first": done, **{name: _listed(x) for name, x in part._asdict().items()}})
             parts.append(part)
             done += len(part.estimates)
-    return assemble(head, jax.tree.map(lambda x: x[:num_datasets], joined(parts))._asdict())
+    scores = jax.tree.map(lambda x: x[:num_datasets], joined(parts))
+    return assemble(head, _told(settings), scores._asdict())
+
+
+def _told(settings: dict[str, Any]) -> dict[str, str]:
+    names = "estimate_reward", "outcome_reward", "estimate_initial"
+    return told(*(bool(settings.get(name)) for name in names))
 
 
 @contextlib.contextmanager
@@ -145,6 +152,11 @@ def _check_same(
 ) -> None:
     asked = settings | {"num_episodes": head.num_episodes, "estimator": head.estimator}
     found = stored.settings | stored.head._asdict()
+    if asked.get("outcome_reward") and _told(found) == _told(asked | {"outcome_reward": False}):
+        raise ValueError(
+            f"{path} holds a study that was told each pair's mean reward, and this one is told "
+            "each outcome's; use another output (load_study still reads this one)"
+        )
     if different := [name for name, x in asked.items() if found.get(name) != x]:
         raise ValueError(f"{path} holds a study with another {different[0]}; use another output")
     if stored.parts and not all(map(_agree, stored.parts[0], first)):

@@ -11,6 +11,7 @@ from jaxtyping import Float, Int
 from jaxoff.data import checks
 from jaxoff.data.distinct import take
 from jaxoff.data.episodes import Episodes
+from jaxoff.data.settings import workflow_settings
 from jaxoff.intervals.assembly import Interval, assemble, percentiles, sandwich
 from jaxoff.intervals.clusters import Scores, Weights, locate, scores
 from jaxoff.intervals.fits import Fit, fit
@@ -103,7 +104,7 @@ def assess(
     confidence, resamples = checks.confidence_level(confidence), read_resamples(bootstrap)
     if LOGGED in policies:
         raise ValueError(f"the name {LOGGED!r} stands for the logged behavior; choose another")
-    with jax.enable_x64():
+    with workflow_settings():
         problem, cell = _posed(log, discount, known)
         tables = {name: grown(x, problem.counts.num_states) for name, x in policies.items()}
         tables[LOGGED] = np.zeros(problem.model.available.shape)

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
+from jaxoff.data.settings import inheriting
 from jaxoff.intervals.assembly import Interval
 from jaxoff.intervals.fits import Fit
 from jaxoff.intervals.influence import markov_variance, pair_variances
@@ -31,7 +32,7 @@ def reports(
     """Return the report of each policy, given what `certify` made of it."""
     problem, episodes, beside = assessment.problem, log.episodes, ThreadPoolExecutor(1)
     # These run in compiled code, which leaves the interpreter to the rest of the reports.
-    opinion = functools.partial(weighted_estimates, episodes, assessment.cell, problem)
+    opinion = functools.partial(inheriting(weighted_estimates), episodes, assessment.cell, problem)
     opinions = {name: beside.submit(opinion, assessment.fits[name].policy) for name in certificates}
     beside.shutdown(wait=False)
     behavior = as_estimate(assessment.interval(LOGGED)) if assessment.behavior_ends else None

@@ -3,11 +3,10 @@
 import math
 from collections.abc import Iterator
 
-import jax
-
 from jaxoff import importance
-from jaxoff.data.arrays import Array
+from jaxoff.data.arrays import Array, kernel
 from jaxoff.data.episodes import Episodes
+from jaxoff.data.settings import workflow_settings
 from jaxoff.importance.double import doubly_robust_on
 from jaxoff.intervals.problem import Problem
 from jaxoff.workflows.evaluate.report import Weighted
@@ -26,7 +25,7 @@ def weighted_estimates(
     reward = model.pair_reward if problem.known_reward else None
     if problem.known_initial:
         return {}, ["Importance sampling is left out: it describes the logged starts only."]
-    with jax.enable_x64():
+    with workflow_settings():
         weights = importance.weigh(
             padded_episodes(episodes, model.available),
             policy,
@@ -63,6 +62,6 @@ def _cautions(size: float, cut_off: float) -> Iterator[str]:
         )
 
 
-@jax.jit
+@kernel()
 def _summary(weights: importance.Weights) -> tuple[Array, Array]:
     return weights.effective_size, weights.cut_off

@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxoff.data.settings import workflow_settings
 from jaxoff.data.tally import recount
 from jaxoff.decisions import holdout, propose
 from jaxoff.logs.log import Log
@@ -53,7 +53,7 @@ def advise(
     data, size = (fitting.episodes, counts.layout, cell[fitting.cell]), counts.num_states
     first, second = (recount(*data, fold == i) for i in range(2))
     start = None if initial is None else grown(initial, size)
-    with jax.enable_x64():
+    with workflow_settings():
         proposal = propose(first, second, discount, None, start, allowed=grown(allowed, size))
     policy = np.asarray(proposal.policy)[: len(log.states)]
 

@@ -10,6 +10,7 @@ from jaxoff.data import checks
 from jaxoff.data.arrays import fetched
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import uniform
+from jaxoff.data.settings import workflow_settings
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.reading import Columns
@@ -83,7 +84,7 @@ def plan(
     settings |= {"reward": reward, "initial": initial}
     goal = Goal(width, confidence, limit, bool(follow_logged), settings)
     reading = {"columns": columns, "ends": ends, "decimal": decimal, "encoding": encoding}
-    with jax.enable_x64():
+    with workflow_settings():
         if not isinstance(log, MDP):
             source = from_log(log, policy, behavior, goal, **reading)
         elif given := [name for name, x in reading.items() if x is not None]:
