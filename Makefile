@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: study test lint benchmark experiments notebooks docs
+.PHONY: study test lint benchmark calibration experiments notebooks docs
 
 study: $(VENV)/.core
 	$(BIN)/jaxoff study $(ARGS)
@@ -18,6 +18,9 @@ lint: $(VENV)/.lint $(VENV)/.test
 
 benchmark: $(VENV)/.experiments
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
+
+calibration: $(VENV)/.core
+	$(BIN)/python -m experiments.calibration --quick $(ARGS)
 
 experiments: $(VENV)/.experiments
 	$(BIN)/python -m experiments.paper $(ARGS)
