@@ -74,6 +74,7 @@ SHARED = {
     "avoids": (CLINIC | AVOIDS, [LARGE]),
     "strays": (CLINIC | AVOIDS | {"stray": 0.1}, [FULL, LARGE]),
     "strays_stated": (CLINIC | AVOIDS | RETURNS | {"stray": 0.1}, [FULL, LARGE]),
+    "strays_far": (CLINIC | AVOIDS | RETURNS | {"stray": 0.4}, [LARGE]),
     "strays_slightly": (CLINIC | AVOIDS | {"stray": 0.03}, [LARGE]),
 }  # fmt: skip
 SETS = {

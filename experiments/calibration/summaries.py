@@ -13,7 +13,8 @@ def interval_summary(
 ) -> dict[str, float]:
     """Return the shares of intervals that hold the truth, lie below or above it, or are missing.
 
-    `width_ratio` is the median width over 2 x 1.96 x the estimates' standard deviation.
+    `width_ratio` is the median width over 2 x 1.96 x the estimates' standard deviation, and NaN
+    if they do not vary.
     """
     given = ~np.isnan(estimates + lower) & ~np.isnan(upper)
     below, above = given & (upper < truth - ROUNDING), given & (lower > truth + ROUNDING)
@@ -25,7 +26,7 @@ def interval_summary(
         "below": below.mean(),
         "above": above.mean(),
         "failed": np.mean(~given),
-        "width_ratio": width / ideal if ideal > 0 else np.nan,
+        "width_ratio": width / ideal if spread > ROUNDING else np.nan,
         "width": width,
         "spread": spread,
     }
