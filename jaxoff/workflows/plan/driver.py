@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxoff.data import checks
 from jaxoff.data.arrays import fetched
-from jaxoff.data.mdp import MDP
+from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import uniform
 from jaxoff.data.settings import workflow_settings
 from jaxoff.logs.assembly import Ends
@@ -75,8 +75,9 @@ def plan(
     >>> plan.behavior, round(plan.episodes, -2), round(plan.options["logged"].episodes, -2)
     ({'new': {'call': 1.0}}, 200, 400)
     """
-    if discount is None and isinstance(log, MDP):
-        discount = float(log.discount)
+    if isinstance(log, MDP):
+        check_model(log)
+        discount = float(log.discount) if discount is None else discount
     settings = read_settings(discount, confidence, horizon, reward_range, return_range, seed=0)
     confidence, _ = settings.pop("confidence"), settings.pop("seed")
     width = float(checks.scalar("width", width, 0, math.inf, "()"))
