@@ -167,7 +167,7 @@ def test_the_joint_width_tends_to_its_constant():
     def coin(n):
         counts = jo.count(logged([(0, 0, r, 0, "terminated") for r in (0, 1)], 3, 2))
         cells, times = counts.cells, n // 2
-        sums = {x: getattr(cells, x) * times for x in ("count", "sum", "sum_of_squares")}
+        sums = {x: getattr(cells, x) * times for x in ("count", "sum", "spread")}
         cells = dataclasses.replace(cells, **sums)
         return dataclasses.replace(counts, cells=cells, starts=counts.starts * times)
 

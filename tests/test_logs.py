@@ -85,7 +85,8 @@ def test_counts_match_a_counter_in_any_row_order(seed):
     assert np.count_nonzero(cells.count) == len(rewards)
     for at in zip(*np.nonzero(cells.count), strict=True):
         r = np.array(rewards[layout.cell_pair[at], layout.next_state[at], layout.terminated[at]])
-        assert [x[at] for x in jax.tree.leaves(cells)] == [len(r), r.sum(), r @ r, r.min(), r.max()]
+        summary = [len(r), r.sum(), pytest.approx(len(r) * r.var()), r.min(), r.max()]
+        assert [x[at] for x in jax.tree.leaves(cells)] == summary
     assert (layout.next_state.ravel()[shuffled.cell] == shuffled.episodes.next_state).all()
 
 

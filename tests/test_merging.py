@@ -28,7 +28,9 @@ def by_outcome(counts):
         for at in zip(*np.nonzero(tally.count), strict=True):
             key = kind, *([x[at] for x in keys[kind]] if kind in keys else at)
             assert key not in found
-            found[key] = [x[at] for x in jax.tree.leaves(tally)]
+            count, total, spread, *extremes = (x[at] for x in jax.tree.leaves(tally))
+            # Rewards are quarters, so this is a whole number but for rounding.
+            found[key] = [count, total, round(16 * count * float(spread), 2), *extremes]
     return found, counts.starts.tolist()
 
 
@@ -48,7 +50,10 @@ def expected(steps, states=S):
             key = kind or "censored", s, a
         rewards[key].append(r)
         starts[s] += 1
-    tally = {k: [len(r), sum(r), np.dot(r, r), min(r), max(r)] for k, r in rewards.items()}
+    tally = {
+        k: [len(r), sum(r), 16 * (len(r) * np.dot(r, r) - sum(r) ** 2), min(r), max(r)]
+        for k, r in rewards.items()
+    }
     return tally, starts.tolist()
 
 
@@ -94,7 +99,10 @@ def test_a_million_float32_rewards_add_up():
     zero, end = np.zeros((1000, 1000), np.int32), np.ones((1000, 1000), bool)
     counts = jax.jit(count_rollout)(zero, zero, zero + np.float32(0.1), end, end)
     assert counts.cells.sum.sum() == pytest.approx(1e5, rel=2e-4)
-    assert counts.cells.sum_of_squares.sum() == pytest.approx(1e4, rel=3e-4)
+    assert counts.cells.spread.sum() == pytest.approx(0, abs=1e-3)
+    reward = np.float32(0.1) + np.float32(0.6) * (np.arange(1000, dtype=np.float32) % 2) + zero
+    counts = jax.jit(count_rollout)(zero, zero, reward.astype(np.float32), end, end)
+    assert counts.cells.spread.sum() == pytest.approx(9e4, rel=3e-4)
 
 
 def test_merge_refuses_what_does_not_belong_together():
@@ -158,6 +166,7 @@ def test_reward_sums_have_a_gradient():
 
     def squares(reward):
         counts = count_rollout(state[:-1], action, reward, *flags)
-        return counts.cells.sum_of_squares.sum() + counts.censored.sum_of_squares.sum()
+        counts = jo.merge(counts, counts)
+        return sum((x.spread + x.sum * x.mean).sum() for x in (counts.cells, counts.censored)) / 2
 
-    np.testing.assert_allclose(jax.jit(jax.grad(squares))(reward), 2 * reward, rtol=1e-6)
+    np.testing.assert_allclose(jax.jit(jax.grad(squares))(reward), 2 * reward, atol=2e-6)

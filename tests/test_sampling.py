@@ -205,7 +205,8 @@ def test_cells_hold_reward_summaries():
         (layout.cell_pair == 0) & (layout.next_state == 1) & (counts.cells.count > 0)
     )
     tally = jax.tree.map(lambda x: x[tuple(cell)], counts.cells)
-    assert (tally.minimum, tally.maximum, tally.sum_of_squares) == (-2, 0, -2 * tally.sum)
+    assert (tally.minimum, tally.maximum) == (-2, 0)
+    assert tally.variance == pytest.approx(-2 * tally.mean - tally.mean**2, rel=1e-5)
     assert (counts.stopped.minimum[0, 0], counts.stopped.maximum[0, 0]) == (-2, 1)
 
 

@@ -139,12 +139,12 @@ def _two_rewards(tally: Tally) -> tuple[Float[Array, "2 2*C"], Float[Array, "2 2
     count, eps = cast(tally.count, dtype), np.finfo(dtype).eps
     low, high = (xp.where(count > 0, x, 0) for x in (tally.minimum, tally.maximum))
     least, size = xp.stack([low, -high]), xp.maximum(abs(low), abs(high))
-    mean, square = SIGNS[:, None] * divide(tally.sum, count), divide(tally.sum_of_squares, count)
-    # Adding n numbers one by one can be off by n roundings.
+    excess, width = SIGNS[:, None] * tally.mean[None] - least, high - low
+    # Adding n numbers one by one can be off by n roundings; docs/proofs.md bounds the variance's.
     error = (count + 8) * eps * size
-    first = xp.clip(mean - least - error, 0, high - low)
-    second = square - 2 * least * mean + least**2 + 4 * error * size
-    step = xp.clip(xp.where(first > 0, divide(second, first), 0), first, high - low)
+    first = xp.clip(excess - error, 0, width)
+    second = tally.variance + 3 * error * width + xp.minimum(excess + error, width) ** 2
+    step = xp.clip(xp.where(first > 0, divide(second, first), 0), first, width)
     above = count * divide(first, step)
     return xp.concatenate([least, least + step], 1), xp.concatenate([count - above, above], 1)
 

@@ -1,6 +1,7 @@
 """What a dataset says about a model: simulated and logged data meet here."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Self
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, Reduction, cast, divide, namespace, pytree, scatter
+from jaxoff.data.arrays import Array, Reduction, cast, divide, lookup, namespace, pytree, scatter
 from jaxoff.data.layout import Layout
 
 
@@ -16,12 +17,13 @@ from jaxoff.data.layout import Layout
 class Tally:
     """The number of steps in each bin, and a summary of their rewards.
 
-    An empty bin has minimum +inf and maximum -inf.
+    An empty bin has minimum +inf and maximum -inf. `spread` is the sum of the rewards' squared
+    distances from their mean, which a plain sum of squares would lose under a large offset.
     """
 
     count: Int[Array, "*bins"]
     sum: Float[Array, "*bins"]
-    sum_of_squares: Float[Array, "*bins"]
+    spread: Float[Array, "*bins"]
     minimum: Float[Array, "*bins"]
     maximum: Float[Array, "*bins"]
 
@@ -31,18 +33,41 @@ class Tally:
         xp = namespace(count, reward)
         total = count.astype(reward.dtype) * reward
         extremes = (xp.where(count > 0, reward, bound) for bound in (np.inf, -np.inf))
-        return cls(count, total, total * reward, *extremes)
+        return cls(count, total, xp.zeros_like(total), *extremes)
+
+    @property
+    def mean(self) -> Float[Array, "*bins"]:
+        """The mean of each bin's rewards, or 0 if it has none."""
+        return divide(self.sum, self.count.astype(self.sum.dtype))
+
+    @property
+    def variance(self) -> Float[Array, "*bins"]:
+        """Their mean squared distance from that mean."""
+        return divide(self.spread, self.count.astype(self.sum.dtype))
+
+    def pooled(
+        self, reduce: Callable[[Array, Reduction], Array], back: Callable[[Array], Array]
+    ) -> "Tally":
+        """Combine groups of bins, and their spreads by the formula of Chan, Golub and LeVeque.
+
+        `reduce` takes an array over the bins to one over the groups, and `back` gives each bin
+        its group's entry.
+        """
+        count, total = reduce(self.count, "add"), reduce(self.sum, "add")
+        apart = self.mean - back(divide(total, count.astype(total.dtype)))
+        spread = reduce(self.spread + self.count.astype(total.dtype) * apart * apart, "add")
+        return Tally(count, total, spread, reduce(self.minimum, "min"), reduce(self.maximum, "max"))
 
     def gathered(self, index: Int[Array, "*bins"], shape: tuple[int, ...]) -> "Tally":
         """Combine bins into new ones by flat `index`; one past the last new bin is left out."""
         xp, size = namespace(self, index), int(np.prod(shape))
 
-        def into(x: Array, fill: float = 0, reduction: Reduction = "add") -> Array:
-            base = xp.full(size + 1, fill, x.dtype)
-            return scatter(base, index, x, reduction)[:-1].reshape(shape)
+        def into(x: Array, reduction: Reduction) -> Array:
+            fill = {"add": 0, "min": np.inf, "max": -np.inf}[reduction]
+            return scatter(xp.full(size + 1, fill, x.dtype), index, x, reduction)
 
-        extremes = into(self.minimum, np.inf, "min"), into(self.maximum, -np.inf, "max")
-        return Tally(into(self.count), into(self.sum), into(self.sum_of_squares), *extremes)
+        tally = self.pooled(into, lambda x: lookup(x, index))
+        return jax.tree.map(lambda x: x[:-1].reshape(shape), tally)
 
 
 @pytree

@@ -96,8 +96,9 @@ def _widened(x: Array) -> np.ndarray:
 def added(a: Tally, b: Tally) -> Tally:
     """Add two tallies of the same bins."""
     xp = namespace(a, b)
-    sums = a.count + b.count, a.sum + b.sum, a.sum_of_squares + b.sum_of_squares
-    return Tally(*sums, xp.minimum(a.minimum, b.minimum), xp.maximum(a.maximum, b.maximum))
+    both = jax.tree.map(lambda *x: xp.stack(x), a, b)
+    combine = {"add": xp.add, "min": xp.minimum, "max": xp.maximum}
+    return both.pooled(lambda x, reduction: combine[reduction](*x), lambda x: x[None])
 
 
 def _within_width(counts: tuple[Counts, ...], dtype: np.dtype) -> Bool[Array, ""]:

@@ -131,33 +131,38 @@ def _tally(reward: Float[Array, " T"], index: Int[Array, " T"], shape: tuple[int
     """Tally steps by flat `index`; one past the last bin is left out."""
     if concrete(reward, index):
         return _tally_in_blocks(np.asarray(reward), np.asarray(index), shape)
-    steps = Tally.of(jnp.ones(len(index), int), jnp.asarray(reward))
-    tally = steps.gathered(index, shape)
+    tally = Tally.of(jnp.ones(len(index), int), jnp.asarray(reward)).gathered(index, shape)
     if tally.sum.dtype == np.float64:
         return tally
+    number = jnp.pad(tally.count.ravel(), (0, 1)).astype(tally.sum.dtype)
 
     # A million float32 additions of 0.1 are 1% off; their deviations from that mean add up well.
-    def refined(total: Array, terms: Array) -> Array:
-        mean = jnp.append(jax.lax.stop_gradient(divide(total, tally.count)), 0)
+    def summed(terms: Array) -> Array:
+        mean = jax.lax.stop_gradient(divide(scatter(jnp.zeros_like(number), index, terms), number))
         mean = jax.lax.reduce_precision(mean, 8, 7)  # Few bits keep sums of whole numbers exact.
-        rest = scatter(jnp.zeros_like(mean), index, terms - lookup(mean, index))
-        return (mean[:-1] * tally.count.ravel() + rest[:-1]).reshape(shape)
+        return mean * number + scatter(jnp.zeros_like(mean), index, terms - lookup(mean, index))
 
-    squares = refined(tally.sum_of_squares, steps.sum_of_squares)
-    return dataclasses.replace(tally, sum=refined(tally.sum, steps.sum), sum_of_squares=squares)
+    total = summed(reward)
+    spread = summed((reward - lookup(divide(total, number), index)) ** 2)
+    total, spread = (x[:-1].reshape(shape) for x in (total, spread))
+    return dataclasses.replace(tally, sum=total, spread=spread)
 
 
 def _tally_in_blocks(reward: np.ndarray, index: np.ndarray, shape: tuple[int, ...]) -> Tally:
     size = int(np.prod(shape)) + 1
-    number, total, squares = np.zeros(size, np.int64), np.zeros(size), np.zeros(size)
+    number, total, spread = np.zeros(size, np.int64), np.zeros(size), np.zeros(size)
     least, most = np.full(size, np.inf), np.full(size, -np.inf)
     for block in blocks(len(index)):
         at, paid = index[block].astype(np.intp), reward[block].astype(np.float64, copy=False)
         np.add.at(number, at, 1)
         np.add.at(total, at, paid)
-        np.add.at(squares, at, paid * paid)
         np.minimum.at(least, at, paid)
         np.maximum.at(most, at, paid)
+    if (least < most).any():  # Most simulated rewards are the same throughout a bin.
+        mean = divide(total, number)
+        for block in blocks(len(index)):
+            at = index[block].astype(np.intp)
+            np.add.at(spread, at, (reward[block] - mean.take(at, mode="wrap")) ** 2)
     dtype = checks.float_dtype(reward)
-    summary = (x.astype(dtype, copy=False) for x in (total, squares, least, most))
+    summary = (x.astype(dtype, copy=False) for x in (total, spread, least, most))
     return Tally(*(x[:-1].reshape(shape) for x in (number, *summary)))

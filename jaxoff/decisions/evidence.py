@@ -35,10 +35,7 @@ def _moments(tally: Tally, known_reward: bool) -> tuple[Array, Array]:
     """Return the mean and the variance of each bin's rewards."""
     if known_reward:
         return jnp.zeros_like(tally.sum), jnp.zeros_like(tally.sum)
-    mean = divide(tally.sum, tally.count)
-    # Large rewards cancel badly, so the spread within a bin is also bounded by its extremes.
-    width = jnp.where(tally.count > 0, tally.maximum - tally.minimum, 0)
-    return mean, jnp.clip(divide(tally.sum_of_squares, tally.count) - mean**2, 0, width**2 / 4)
+    return tally.mean, tally.variance
 
 
 @pytree

@@ -80,7 +80,7 @@ class Weights:
     def of(cls, problem: Problem, estimates: Sequence[Influence]) -> "Weights":
         """Arrange them."""
         xp, bins = namespace(problem, estimates), problem.bins
-        mean, per_bin = divide(bins.sum, bins.count), problem.per_bin
+        mean, per_bin = bins.mean, problem.per_bin
         offset = [x.outcome + per_bin(x.choice) - per_bin(x.reward) * mean for x in estimates]
         reward, start = [x.reward.ravel() for x in estimates], [x.start for x in estimates]
         tables = map(xp.stack, (offset, reward, start))

@@ -61,7 +61,7 @@ def _of_samples(problem: Problem, slopes: Slopes) -> tuple[Array, Array]:
     outcome = xp.concatenate([cells.ravel(), 0 * ended.ravel(), went_on.ravel()])
 
     reward = divide(slopes.occupancy, counts.visits) * (not problem.known_reward)
-    excess = divide(bins.sum, bins.count) - problem.per_bin(problem.model.pair_reward)
+    excess = bins.mean - problem.per_bin(problem.model.pair_reward)
     return outcome + problem.per_bin(reward) * excess, reward
 
 

@@ -104,7 +104,8 @@ def pose(
     returns = _tightened(returns, rewards, model.discount, horizon)
     counts, bins = _binned(dataclasses.replace(fetched(counts), layout=model.layout), dtype)
     continued = counts.layout.per_pair(counts.cells.count * ~counts.layout.terminated)
-    sums = _within(counts, bins), counts.outcomes + counts.censored.count, continued
+    within = over_bins(counts.layout, bins.spread)
+    sums = within, counts.outcomes + counts.censored.count, continued
     given = reward is not None, initial is not None
     return Problem(counts, bins, *sums, model, rewards, returns, *given, horizon)
 
@@ -121,15 +122,6 @@ def _binned(counts: Counts, dtype: np.dtype) -> tuple[Counts, Tally]:
         jax.tree.map(lambda x, i=i: split(layout, x)[i], bins) for i in range(3)
     )
     return Counts(layout, cells, stopped, censored, cast(counts.starts, dtype), counts.valid), bins
-
-
-def _within(counts: Counts, bins: Tally) -> Float[Array, "S A"]:
-    # Large rewards cancel badly, so the spread within a bin is also bounded by its extremes.
-    xp = namespace(bins)
-    width = xp.where(bins.count > 0, bins.maximum - bins.minimum, 0)
-    squares = bins.sum_of_squares - bins.sum * divide(bins.sum, bins.count)
-    squares = xp.clip(squares, width**2 / 2, xp.maximum(bins.count, 2) * width**2 / 4)
-    return over_bins(counts.layout, squares)
 
 
 def read_range(name: str, ends: ArrayLike, dtype: np.dtype) -> Float[Array, " 2"]:

@@ -20,10 +20,9 @@ def tally_arcs(legend: Legend, arcs: Int[Array, " E"], valid: Bool[Array, ""]) -
     cells = Tally.of(shown.reshape(shape), legend.reward)
     if legend.twin is not None:
         cells = cells.gathered(legend.twin, shape)
-    stops = Tally.of(hidden.reshape(shape), legend.reward)
-    count, total, squares = map(layout.per_pair, (stops.count, stops.sum, stops.sum_of_squares))
-    extremes = layout.per_pair(stops.minimum, "min"), layout.per_pair(stops.maximum, "max")
-    stopped = Tally(count, total, squares, *extremes)
+    stopped = Tally.of(hidden.reshape(shape), legend.reward).pooled(
+        layout.per_pair, layout.per_cell
+    )
     return Counts(layout, cells, stopped, _none_like(stopped), starts, valid)
 
 
