@@ -9,22 +9,28 @@ import pytest
 import jaxoff as jo
 from jaxoff.data.tally import count_cells, recount
 
-OFFSET, POLICY = -1e9, {0: 1, 1: 1}
+OFFSET = -1e9
+# Each kind's steps and discount. In all of them the offset shifts every return alike.
+KINDS = {"one step": (1, 1), "final score": (3, 1), "never ending": (3, 0.9)}
 
 
-def table(steps, offset=0.0, episodes=2000):
-    random, size = np.random.default_rng(0), episodes * steps
+def table(steps, offset=0.0):
+    random, size = np.random.default_rng(0), 2000 * steps
     state, action = random.integers(2, size=(2, size))
     # These rewards survive the offset without rounding.
     reward = np.round(1024 * random.normal(0.3 * action + state)) / 1024 + offset
-    return dict(episode=np.arange(size) // steps, state=state, action=action, reward=reward)
+    return {"episode": np.arange(size) // steps, "state": state, "action": action, "reward": reward}
 
 
-def layered(steps, offset=0.0):
-    """Every episode takes the same number of steps, so the offset shifts all returns alike."""
-    columns = table(steps, offset)
-    columns["state"] = columns["state"] + 2 * (np.arange(len(columns["state"])) % steps)
-    return jo.logs.read(columns, ends="terminated"), dict.fromkeys(range(2 * steps), 1)
+def both_logs(kind):
+    """Return a log without and with the offset, a policy and the discount."""
+    (steps, discount), logs = KINDS[kind], []
+    step = np.arange(2000 * steps) % steps
+    for offset in (0, OFFSET):
+        columns = table(steps, offset * ((step == steps - 1) | (discount < 1)))
+        columns["state"] = columns["state"] + 2 * step * (discount == 1)
+        logs.append(jo.logs.read(columns, ends="terminated" if discount == 1 else "truncated"))
+    return logs, dict.fromkeys(logs[0].states, 1), discount
 
 
 @pytest.mark.parametrize("route", ["count", "traced", "merge", "recount"])
@@ -43,19 +49,20 @@ def test_every_way_of_tallying_keeps_the_variance(x64, route):
         assert tally.variance.sum() == pytest.approx(np.var(log.reward[rows] - OFFSET), rel=1e-6)
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-def test_the_standard_error_and_the_plan_are_as_without_the_offset(steps):
-    (plain, policy), (shifted, _) = layered(steps), layered(steps, OFFSET)
-    first, second = (jo.evaluate(x, policy, discount=1) for x in (plain, shifted))
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_standard_error_and_the_plan_are_as_without_the_offset(kind):
+    logs, policy, discount = both_logs(kind)
+    first, second = (jo.evaluate(x, policy, discount=discount) for x in logs)
     assert second.stderr == pytest.approx(first.stderr, rel=1e-3)
     assert second.gain.stderr == pytest.approx(first.gain.stderr, rel=1e-3)
-    first, second = (jo.plan(x, policy, discount=1, width=0.04) for x in (plain, shifted))
+    first, second = (jo.plan(x, policy, discount=discount, width=0.04) for x in logs)
     assert second.episodes == pytest.approx(first.episodes, rel=1e-2)
 
 
-@pytest.mark.parametrize("steps", [1, 3])
-def test_improve_finds_the_gain_under_the_offset(steps):
-    first, second = (jo.improve(layered(steps, x)[0], discount=1) for x in (0, OFFSET))
+@pytest.mark.parametrize("kind", KINDS)
+def test_improve_finds_the_gain_under_the_offset(kind):
+    logs, _, discount = both_logs(kind)
+    first, second = (jo.improve(x, discount=discount) for x in logs)
     assert first.recommended
     assert second.recommended
     # The halves follow the rewards' bits, so the two results differ by chance.

@@ -140,7 +140,9 @@ def _tally(reward: Float[Array, " T"], index: Int[Array, " T"], shape: tuple[int
     def summed(terms: Array) -> Array:
         mean = jax.lax.stop_gradient(divide(scatter(jnp.zeros_like(number), index, terms), number))
         mean = jax.lax.reduce_precision(mean, 8, 7)  # Few bits keep sums of whole numbers exact.
-        return mean * number + scatter(jnp.zeros_like(mean), index, terms - lookup(mean, index))
+        rest = scatter(jnp.zeros_like(mean), index, terms - lookup(mean, index))
+        # XLA would otherwise add each deviation straight to the large total.
+        return mean * number + jax.lax.optimization_barrier(rest)
 
     total = summed(reward)
     spread = summed((reward - lookup(divide(total, number), index)) ** 2)
