@@ -144,14 +144,17 @@ def _check_steps(rows: Rows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarray, 
         "step",
         lambda at: f"there is a gap between steps {step[at - 1]} and {step[at]}; {_CLOCK_HINT}",
     )
-    punctual = np.count_nonzero(begins == lowest)
-    if lowest not in (0, 1) or punctual == len(begins) or punctual == 1 < len(begins) - 1:
-        return None  # Either all episodes are whole, or one counter runs through them all.
     late = first & (step != lowest)
-    if 2 * punctual < len(begins):
-        problem = f"most episodes lack step {lowest}, so the log may not show how they start; "
+    punctual = len(begins) - np.count_nonzero(late)
+    from_start = lowest in (0, 1) and 2 * punctual >= len(begins)
+    if from_start or not late.any():
+        return late
+    # No two episodes share a number if one counter runs through them all.
+    if (np.sort(begins)[1:] <= np.sort(step[np.roll(first, -1)])[:-1]).any():
+        origin = lowest if lowest in (0, 1) else "0 or 1"
+        problem = f"most episodes lack step {origin}, so the log may not show how they start; "
         rows.refuse(late, "step", lambda _: problem + _CLOCK_HINT)
-    return late
+    return None
 
 
 def _without_padding(
