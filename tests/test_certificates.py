@@ -46,10 +46,11 @@ def test_half_confidence_covers_the_breaking_cases(case):
 def test_the_report_is_the_intersection_with_the_risk_shared(x64):
     log, key = one_log(), jax.random.key(0)
     result, known = certified(log), {"policy": CASE.policy, "discount": 0.9, **UNIT}
+    betting = jo.certificates.betting(log, discount_stops=False, confidence=0.975, **known)
+    known["num_pairs"] = parts.pairs_charged(6)
     lower, upper = np.transpose(list(result.parts.values()))
     assert result.interval == (lower.max(), upper.min())
     assert result.interval == jo.certificates.intersection(key, log, discount_stops=False, **known)
-    betting = jo.certificates.betting(log, discount_stops=False, confidence=0.975, **known)
     assert result.parts["betting"] == pytest.approx(betting, abs=1e-9)
     pairwise = jo.certificates.pairwise(jo.count(log), confidence=0.995, **known)
     assert result.parts["pairwise"] == pytest.approx(pairwise, abs=1e-9)
@@ -59,7 +60,7 @@ def test_the_report_is_the_intersection_with_the_risk_shared(x64):
         hidden = {"stopped": ~inside, "initial_state": np.where(chosen, log.initial_state, -1)}
         return jo.count(dataclasses.replace(log, **hidden))
 
-    chosen = np.asarray(parts.draw_pilot(key, log.num_episodes))
+    chosen = parts.draw_pilot(key, log)
     joint = jo.certificates.joint(counted(chosen), counted(~chosen), confidence=0.975, **known)
     assert joint == pytest.approx((lower[1:].max(), upper[1:].min()), abs=1e-9)
     assert joint[1] - joint[0] < 0.9 * (pairwise[1] - pairwise[0])
@@ -133,9 +134,14 @@ def test_stops_of_another_discount_are_refused():
         jo.certificates.betting(log, [0, 0, 0], 0.3, discount_stops=True, **UNIT)
 
 
-def test_wrong_logging_probabilities_are_reported_as_a_contradiction():
-    log = one_log()
-    result = certified(dataclasses.replace(log, behavior_probability=log.behavior_probability / 3))
+def test_a_hidden_cause_of_actions_and_outcomes_is_reported_as_a_contradiction():
+    random = np.random.default_rng(0)
+    sick = random.random(4000) < 0.5
+    treated = random.random(4000) < np.where(sick, 0.8, 0.2)
+    rows = zip(treated * 1, ~sick, strict=True)
+    log = logged([(0, action, well, 0, "terminated") for action, well in rows], 3, 2)
+    log = dataclasses.replace(log, behavior_probability=np.where(sick == treated, 0.8, 0.2))
+    result = certified(log, policy=[1, 1, 1], discount=0)
     assert result.interval is None
     assert "contradict" in result.notes[0]
 
@@ -213,6 +219,7 @@ def test_stopping_early_only_widens(x64):
 def test_float32_under_jit_and_vmap_is_a_little_wider_and_flags_bad_data():
     def certificate(key, log):
         options = {"discount_stops": False, "capacity": 18, **UNIT}
+        options["num_pairs"] = parts.pairs_charged(6)
         return jo.certificates.intersection(key, log, CASE.policy, 0.9, **options)
 
     logs, seeds = simulate(CASE, 6), np.zeros(6, int)

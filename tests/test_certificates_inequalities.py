@@ -203,6 +203,7 @@ def every_episode(discount, stops, horizon):
         boundaries=np.cumsum([0] + [len(path) for path, _ in paths]),
         initial_state=np.zeros(len(paths), int),
         behavior_probability=np.array([step[3] for step in steps]),
+        exact_probabilities=True,
     )
     return log, np.array([chance for _, chance in paths]), value
 

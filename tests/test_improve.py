@@ -37,7 +37,7 @@ def true_value(policy, pays=PAYS):
 
 @pytest.fixture(scope="module")
 def table():
-    return offers(2000)
+    return offers(8000)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +52,7 @@ def test_ample_data_gives_the_optimal_policy_and_its_true_gain(better):
     assert (
         0 < better.report.gain.interval[0] < 1.1 - true_value({}) < better.report.gain.interval[1]
     )
-    assert better.report.num_episodes == better.num_fitted == 1000
+    assert better.report.num_episodes == better.num_fitted == 4000
     assert (better.changes[0].state, better.changes[0].action) == ("new", "call")
     assert repr(better).startswith("Recommended.")
 
@@ -183,7 +183,7 @@ def test_the_certificate_is_of_held_out_episodes(table, monkeypatch):
     monkeypatch.setattr("jaxoff.workflows.improve.driver.certify", spy)
     lower, upper = jo.improve(table, 1, return_range=(0, 2)).report.certified
     assert 0.75 < lower < 1.1 < upper < 1.5
-    assert seen == [(1000, 1000, 3)]
+    assert seen == [(4000, 4000, 3)]
     assert jo.improve(table, 1, return_range=(0, 2), independent=False).report.certified is None
 
 

@@ -117,6 +117,7 @@ def _packed(case: Case, columns: dict[str, np.ndarray]) -> jo.Episodes:
         available=np.ones((size, STATES, ACTIONS), bool),
         overflow=np.zeros(size, bool),
         valid=np.ones(size, bool),
+        exact_probabilities=True,
     )
 
 

@@ -59,7 +59,7 @@ def pairwise(
         initial: The [S] start probabilities or the start state, if known. Otherwise each
             episode's first state must be a fresh draw, which that of a piece of a path is not.
         num_pairs: How many pairs the policy gives mass to, if some states or actions have no
-            index because the data does not show them.
+            index because the data does not show them. It must not depend on the data.
         max_iterations: The most backups. Stopping early only widens the interval.
 
     >>> mdp = jo.envs.figure_one(0.5, discount=0.9)  # The value is 1.818.
@@ -128,6 +128,8 @@ def betting(
 
     It needs `episodes.behavior_probability`, and suits a small log from a logger near the target.
     Cut episodes, and actions that the logger never takes, widen it and leave it valid.
+    Probabilities count as rounded, unless `episodes.exact_probabilities` is set. No episode may
+    have been dropped for its actions; where the log shows that, the result is the whole range.
     `discount_stops` is True for episodes that `sample_episodes` stopped at this very discount.
     False is for a real log, and is always safe. The other options are those of `pairwise`.
 
@@ -162,8 +164,9 @@ def intersection(
 ) -> LowerUpper:
     """Certify a policy's value from independent episodes, with every part that applies.
 
-    This is `report.certified`. The number of episodes must not depend on their outcomes. The key
-    draws the pilot, which makes the interval valid for episodes in any order.
+    This is `report.certified`. The number of episodes must not depend on their outcomes. The pilot
+    is drawn from the key and the episodes' content, so their order does not matter, and the key
+    may be the one that sampled them.
     Betting joins in if there are logging probabilities and no `initial`, with half the risk below
     5,000 episodes and a tenth from there on. A horizon leaves out the joint part. `capacity` is
     that of `jo.count`; the other options are those of `pairwise` and `betting`.

@@ -12,10 +12,12 @@ from jaxoff.certificates.atoms import SIDES, Atoms, both_sides
 from jaxoff.certificates.kl import TOLERANCE, Box, pairwise_box
 from jaxoff.certificates.pilot import choose_stakes
 from jaxoff.certificates.product import joint_gap
+from jaxoff.certificates.propensities import refuted
 from jaxoff.certificates.question import Question
 from jaxoff.certificates.returns import betting_gaps, weighed
-from jaxoff.data.arrays import Array, cast, concrete, kernel, namespace
+from jaxoff.data.arrays import Array, cast, concrete, kernel, namespace, scatter
 from jaxoff.data.counts import Counts
+from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.tally import count_cells, recount
 from jaxoff.importance.weights import Weights
@@ -50,10 +52,11 @@ def joint_parts(
 
 
 def betting_part(episodes: Episodes, question: Question, discount_stops: bool) -> Parts:
-    """Spend all the question's risk on the betting certificate."""
+    """Spend all the question's risk on betting, which is lost if the log refutes its weights."""
     if concrete(episodes) and not (episodes.capacity and (episodes.initial_state >= 0).any()):
         return {"betting": question.interval(0 * question.limits)}
-    return _betting(weighed(episodes, question, discount_stops), question)
+    weights = weighed(episodes, question, discount_stops)
+    return _betting(weights, question, refuted(episodes, question.policy))
 
 
 def all_parts(
@@ -72,16 +75,23 @@ def all_parts(
     question, (counts, cell) = _with_share(question, 1 - share), count_cells(episodes, capacity)
     if question.horizon is not None:
         return parts | pairwise_part(counts, question, max_iterations), counts.valid
-    chosen = draw_pilot(key, episodes.num_episodes)
-    chosen = np.asarray(chosen) if concrete(chosen) else chosen
+    chosen = draw_pilot(key, episodes)
     pilot, rest = (recount(episodes, counts.layout, cell, mask) for mask in (chosen, ~chosen))
     parts |= joint_parts((counts, pilot, rest), question, PILOT_SHARE, capacity, max_iterations)
     return parts, counts.valid
 
 
-def draw_pilot(key: PRNGKeyArray, num_episodes: int) -> Bool[Array, " N"]:
-    """Toss a coin for each episode, alike in both float widths."""
-    return jax.random.bits(key, (num_episodes,), np.uint32) < np.uint32(PILOT_SHARE * 2**32)
+def draw_pilot(key: PRNGKeyArray, episodes: Episodes) -> Bool[Array, " N"]:
+    """Toss a coin for each episode, from the key and the log's content but not from its order."""
+    order, digest = fingerprint(episodes)
+    key = jax.random.fold_in(jax.random.fold_in(key, digest[0]), digest[1])
+    tosses = jax.random.bits(key, order.shape, np.uint32) < np.uint32(PILOT_SHARE * 2**32)
+    return scatter(np.zeros(order.shape, bool), order, tosses, "set")
+
+
+def pairs_charged(num_pairs: int) -> float:
+    """Return the size of a union bound that holds even if the log decided which pairs to list."""
+    return 5.5 * max(num_pairs, 1) ** 1.25
 
 
 def intersect(parts: Parts, valid: Bool[Array, ""]) -> tuple[Float[Array, ""], Float[Array, ""]]:
@@ -124,12 +134,19 @@ def _boxes(whole: Atoms, pilot: Atoms, question: Question, limit: Array) -> tupl
     stacked = jax.tree.map(lambda *x: jnp.stack(x), whole.padded(room), pilot.padded(room))
     risk = question.risk * BOX_SHARE
     tolerances = TOLERANCE * jnp.array([1, 30], risk.dtype)
-    boxes = jax.lax.map(
-        lambda x: pairwise_box(x[0], question, risk, x[1], limit), (stacked, tolerances)
-    )
+    # The stated number of pairs may tell of the rest, so the pilot counts its own.
+    seen = (pilot.per_pair(pilot.count[0]) > 0).sum().astype(risk.dtype)
+
+    def box(inputs: tuple[Atoms, Array, Array]) -> Box:
+        atoms, tolerance, num_pairs = inputs
+        asked = dataclasses.replace(question, num_pairs=num_pairs)
+        return pairwise_box(atoms, asked, risk, tolerance, limit)
+
+    boxes = jax.lax.map(box, (stacked, tolerances, jnp.stack([question.num_pairs, seen])))
     return Box(*(x[0] for x in boxes)), Box(*(x[1] for x in boxes))
 
 
 @kernel()
-def _betting(weights: Weights, question: Question) -> Parts:
-    return {"betting": question.interval(betting_gaps(weights, question, question.risk))}
+def _betting(weights: Weights, question: Question, void: Bool[Array, ""]) -> Parts:
+    gaps = betting_gaps(weights, question, question.risk)
+    return {"betting": question.interval(gaps * (~void).astype(gaps.dtype))}

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.certificates.atoms import completed
+from jaxoff.certificates.propensities import ceilings
 from jaxoff.certificates.question import SIGNS, Question
 from jaxoff.data.arrays import Array, as_array, lookup, namespace
 from jaxoff.data.bisection import bisect
@@ -23,6 +24,8 @@ def weighed(episodes: Episodes, question: Question, discount_stops: bool) -> Wei
 
     Without `discount_stops`, a stop counts as a cut, which is safe whatever discount made it.
     """
+    if episodes.behavior_probability is not None and episodes.capacity:
+        episodes = dataclasses.replace(episodes, behavior_probability=ceilings(episodes))
     available, stopped = episodes.available, episodes.stopped & bool(discount_stops)
     live = available.any(axis=1, keepdims=True)
     wider = namespace(available).concatenate([available, live], axis=1)

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
@@ -36,6 +37,7 @@ class Episodes:
         valid: False after an overflow, or if traced inputs were invalid.
         behavior_probability: The logging policy's probability of each action taken, if known.
         cluster: An index shared by episodes that may depend on each other, if any do.
+        exact_probabilities: Whether `behavior_probability` is known not to have been rounded.
     """
 
     state: Int[Array, " T"]
@@ -51,6 +53,7 @@ class Episodes:
     valid: Bool[Array, ""]
     behavior_probability: Float[Array, " T"] | None = None
     cluster: Int[Array, " N"] | None = None
+    exact_probabilities: bool = jax.tree.static(default=False)
 
     @property
     def num_states(self) -> int:

@@ -80,6 +80,7 @@ def as_episodes(legend: Legend, paths: Paths) -> Episodes:
         overflow=paths.overflow,
         valid=paths.valid & ~paths.overflow,
         behavior_probability=steps(lookup(legend.behavior.ravel(), pair), 1),
+        exact_probabilities=True,
     )
 
 

@@ -1,5 +1,6 @@
 """The certificate of a real log: which parts apply, and what to tell the user."""
 
+import dataclasses
 from typing import NamedTuple
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 from jaxoff.certificates import parts
 from jaxoff.certificates.api import CLUSTERED
 from jaxoff.certificates.contradictions import Place, episodes_in_range
+from jaxoff.certificates.propensities import refuted
 from jaxoff.certificates.question import NO_RANGE, Question, ask
 from jaxoff.data import checks
 from jaxoff.data.arrays import ArrayLike
@@ -26,6 +28,11 @@ _ONE_PATH = (
 _CONTRADICTION = (
     "its parts contradict each other. That is rare unless an assumption fails; check the logging "
     "probabilities, the stated range, and that the state is Markov"
+)
+_REFUTED = (
+    "The certified interval does not use the logging probabilities: some actions are in the log "
+    "more often than they allow. Either they are wrong, or episodes were dropped for their "
+    "actions. Dropping episodes for any action but their first voids the certificate."
 )
 
 
@@ -61,7 +68,8 @@ def certify(
         counts: Its counts.
         policy: [S, A] probabilities as supplied. Mass that a row lacks may be worth anything, so
             the interval covers every fixed way of acting there, the logger's own included.
-        num_pairs: The pairs to which the policy as supplied gives mass, in the log or not.
+        num_pairs: The pairs to which the policy as supplied gives mass, in the log or not. Its
+            states may have been listed from the log.
         discount: From 0 to 1.
         horizon: Count only this many steps.
         confidence: The least chance that the interval holds the value.
@@ -73,7 +81,7 @@ def certify(
             them, or for pieces of one long path, which also need `initial`.
         rewards_given: Whether the log's rewards were replaced by given means. Their sums can leave
             the range of the real returns, so `return_range` is then set aside.
-        seed: Draws the pilot. It must be chosen before seeing any result.
+        seed: Draws the pilot, with the log's content. It must be chosen before seeing any result.
         place: Names a step, given its index, in error messages.
     """
     lacking = _MEAN_REWARDS if rewards_given else NO_RANGE
@@ -85,6 +93,7 @@ def certify(
     settings = reward_range, return_range, confidence, 1 if unbounded else horizon, initial
     episodes = jax.tree.map(_in_float64, episodes)
     question = ask(episodes.available, np.dtype(float), policy, discount, *settings, num_pairs)
+    question = dataclasses.replace(question, num_pairs=np.asarray(parts.pairs_charged(num_pairs)))
     episodes_in_range(episodes, question, place)
     if unbounded:
         return _refused(lacking)
@@ -94,11 +103,14 @@ def certify(
         return _refused(_ONE_PATH)
     with jax.enable_x64():
         found = _parts(episodes, counts, question, independent, seed)
+        void = "betting" in found and _is_void(episodes, question, found["betting"])
+    found = {name: ends for name, ends in found.items() if not (void and name == "betting")}
     lower, upper = map(float, parts.intersect(found, np.True_))
     named = {name: (float(ends[0]), float(ends[1])) for name, ends in found.items()}
     if not lower <= upper:
         return _refused(_CONTRADICTION)._replace(parts=named)
-    return Certificate((lower, upper), _notes(question, named, upper - lower), named)
+    notes = _notes(question, named, upper - lower)
+    return Certificate((lower, upper), (*notes, *[_REFUTED] * void), named)
 
 
 def check_ranges(
@@ -149,15 +161,22 @@ def _parts(
     return jax.device_get(parts.all_parts(key, episodes, question, bets, discount_stops=False)[0])
 
 
+def _is_void(episodes: Episodes, question: Question, ends: np.ndarray) -> bool:
+    """Tell whether betting gave the whole range because the log refutes its probabilities."""
+    whole = episodes.capacity > 0 and (ends == question.limits).all()
+    return bool(whole and refuted(episodes, question.policy))
+
+
 def _notes(question: Question, names: dict, width: float) -> tuple[str, ...]:
     low, high = question.limits + 0.0  # Adding 0 drops the sign of -0.
     length = f" of up to {question.horizon} steps" if question.horizon else ""
     assumed = [
         "the process is Markov in the logged state",
-        "no row was dropped for its outcome",
+        "no row was dropped for its outcome or for what followed it",
         "the policy was fixed before the data",
         *["each episode's start is a fresh draw"] * (question.initial is None),
-        *["the logging probabilities are exact"] * ("betting" in names),
+        *["no episode was dropped for its actions"] * ("betting" in names),
+        *["the logging probabilities are right to their last digit"] * ("betting" in names),
         f"every return{length} from any step lies in [{low:.6g}, {high:.6g}]",
     ]
     notes = [f"The certified interval assumes that {', '.join(assumed[:-1])}, and {assumed[-1]}."]

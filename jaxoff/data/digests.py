@@ -1,0 +1,88 @@
+"""Hashes a log's content, so that a split of it follows neither its order nor the data's own seed.
+
+Words are pairs of uint32, so that NumPy and JAX give the same bits, with or without x64.
+"""
+
+from collections.abc import Iterable
+from typing import TypeAlias
+
+import numpy as np
+from jaxtyping import Float, Int, UInt32
+
+from jaxoff.data.arrays import Array, concrete, fetched, lookup, namespace, scatter, sort_order
+from jaxoff.data.distinct import blocks
+from jaxoff.data.episodes import Episodes, cluster_of
+
+Words: TypeAlias = UInt32[Array, "2 N"]
+_SALT = 0x6A61786F, 0x66662D31  # A constant of our own: "jaxoff-1".
+
+
+def fingerprint(episodes: Episodes) -> tuple[Int[Array, " N"], UInt32[Array, " 2"]]:
+    """Return the clusters in the order of their digests, and a digest of the whole log.
+
+    Without clusters each episode is its own. Deal out draws in this order, from a generator that
+    is seeded with this digest too: a fixed draw would split every log of few outcomes alike.
+    """
+    episodes = fetched(episodes)
+    xp, digests = namespace(episodes), _of_episodes(episodes)
+    if episodes.cluster is not None:
+        unit = cluster_of(episodes)
+        nothing = xp.zeros(int(unit.max()) + 1, np.uint32)
+        digests = _hashed(scatter(nothing, unit, half) for half in digests)
+    order = sort_order([digests[0] >> 1, digests[1]], [2**31, 2**32])
+    return order, _hashed(digests.sum(axis=1, keepdims=True, dtype=np.uint32))[:, 0]
+
+
+def _of_episodes(episodes: Episodes) -> Words:
+    xp, mask, step = namespace(episodes), episodes.mask, episodes.step
+    shown = episodes.state, episodes.next_state
+    states = _ranks(episodes.num_states, *(xp.where(mask, x, -1) for x in shown))
+    actions = _ranks(episodes.num_actions, xp.where(mask, episodes.action, -1))
+
+    def of_steps(rows: slice) -> Words:
+        state, following = (lookup(states, x[rows] + 1) for x in shown)
+        flags = 2 * episodes.terminated[rows].astype(np.int32) + episodes.stopped[rows].astype(
+            np.int32
+        )
+        choice = 4 * lookup(actions, episodes.action[rows] + 1) + flags
+        return _hashed([step[rows], state, choice, following, *_bits(episodes.reward[rows])])
+
+    pieces = blocks(episodes.capacity) if concrete(episodes) else [slice(None)]
+    steps = xp.concatenate([xp.zeros((2, 1), np.uint32), *map(of_steps, pieces)], axis=1)
+    totals = xp.diff(steps.cumsum(axis=1, dtype=np.uint32)[:, episodes.boundaries], axis=1)
+    # Only an episode without steps needs its start to tell it apart.
+    start = xp.where(
+        episodes.lengths > 0, xp.minimum(episodes.initial_state, 0), episodes.initial_state
+    )
+    return _hashed([*totals, start])
+
+
+def _ranks(size: int, *columns: Int[Array, " T"]) -> Int[Array, " L"]:
+    """Number the indices from -1 that occur, so that labels which only a policy names move none."""
+    seen = namespace(columns).zeros(size + 1, bool)
+    for column in columns:
+        seen = scatter(seen, column + 1, True, "set")
+    return namespace(seen).pad(seen[1:].cumsum(dtype=np.int32), (1, 0))
+
+
+def _bits(reward: Float[Array, " T"]) -> list[Array]:
+    """Spell out each number exactly, and alike in both float widths."""
+    xp = namespace(reward)
+    fraction, exponent = xp.frexp(reward)
+    high = xp.floor(fraction * 2.0**24)
+    return [x.astype(np.int32) for x in (exponent, high, (fraction * 2.0**24 - high) * 2.0**29)]
+
+
+def _hashed(columns: Iterable[Array]) -> Words:
+    """Hash each row of integer columns to 64 bits."""
+    high, low = map(np.uint32, _SALT)
+    for column in [*columns, np.uint32(0), np.uint32(0)]:
+        high = _mixed((high ^ column.astype(np.uint32)) + low)
+        low = _mixed(low ^ high)
+    return namespace(high).stack([high, low])
+
+
+def _mixed(x: UInt32[Array, " N"]) -> UInt32[Array, " N"]:
+    """Scramble the bits, one to one."""
+    x = (x ^ (x >> 16)) * np.uint32(0x9E3779B1)
+    return x ^ (x >> 15)
