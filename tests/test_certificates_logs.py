@@ -39,6 +39,13 @@ def test_rewards_drawn_with_the_default_seed_are_covered():
     assert ends[0] < 0.5 < ends[1]
 
 
+def test_one_step_is_certified_alike_at_every_discount():
+    log = bandit(np.arange(2000) % 2)
+    lower, upper = certificate(log, [[1]], 0, independent=False).interval
+    assert (lower, upper) == pytest.approx(certificate(log, [[1]], 1, independent=False).interval)
+    assert 0.44 < lower < 0.5 < upper < 0.56
+
+
 def test_the_traced_pilot_of_a_study_is_not_its_key_s_own_draw():
     log = bandit(jax.random.uniform(KEY, (2000,))).episodes
     chosen = np.asarray(jax.jit(parts.draw_pilot)(KEY, log))

@@ -129,7 +129,9 @@ def pairwise_box(
         share = divide(atoms.count, atoms.per_atom(visits))
         terms = atoms.per_pair((share > 0).astype(share.dtype)).max()
         radius = divide(threshold(visits, each), visits)
-        models = KLSet(atoms, share, radius, terms, available, question.discount)
+        # This only tells the solver when to stop, which at 0 would be before the start's backup.
+        discount = jnp.maximum(question.discount, 0.5)
+        models = KLSet(atoms, share, radius, terms, available, discount)
         bound = evaluate(
             models,
             atoms.policy,
