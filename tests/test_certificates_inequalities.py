@@ -167,7 +167,7 @@ def test_the_joint_width_tends_to_its_constant():
     def coin(n):
         counts = jo.count(logged([(0, 0, r, 0, "terminated") for r in (0, 1)], 3, 2))
         cells, times = counts.cells, n // 2
-        sums = {x: getattr(cells, x) * times for x in ("count", "sum", "sum_of_squares")}
+        sums = {x: getattr(cells, x) * times for x in ("count", "sum", "spread")}
         cells = dataclasses.replace(cells, **sums)
         return dataclasses.replace(counts, cells=cells, starts=counts.starts * times)
 
@@ -203,6 +203,7 @@ def every_episode(discount, stops, horizon):
         boundaries=np.cumsum([0] + [len(path) for path, _ in paths]),
         initial_state=np.zeros(len(paths), int),
         behavior_probability=np.array([step[3] for step in steps]),
+        exact_probabilities=True,
     )
     return log, np.array([chance for _, chance in paths]), value
 
