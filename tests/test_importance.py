@@ -322,3 +322,17 @@ def test_mismatch_batches_and_differentiates_in_float32():
     slope = jax.jit(jax.vmap(jax.grad(kl)))(first)
     np.testing.assert_allclose(slope, 10 * np.log(first / (1 - first)), rtol=1e-4)
     assert_lowers_for_cuda(kl, first[0])
+
+
+@pytest.mark.parametrize(("sampled", "claimed"), [(1, 0.98), (0.9, 0.98), (0.98, 0.9), (0.98, 1)])
+def test_stops_that_did_not_come_at_the_discounts_rate_are_refused(sampled, claimed):
+    even = np.full((5, 2), 0.5)
+    mdp = jo.envs.chain(discount=sampled)
+    episodes = jo.sample_episodes(jax.random.key(0), mdp, even, 256, step_limit=10)
+
+    def weigh(discount):
+        return jo.importance.weigh(episodes, even, discount, discount_stops=True).discount
+
+    with pytest.raises(ValueError, match="not 1 - discount"):
+        weigh(claimed)
+    np.testing.assert_allclose(jax.vmap(weigh)(np.array([sampled, claimed])), [sampled, np.nan])

@@ -204,7 +204,11 @@ def test_a_way_out_that_is_lost_to_rounding_spoils_only_its_own_states(x64):
 @pytest.mark.parametrize("bootstrap", [0, 20])
 def test_a_log_of_three_long_episodes_is_worth_its_mean_return(bootstrap):
     reward = np.random.default_rng(0).random(12_000)
-    log = {"episode": np.arange(12_000) // 4000, "state": np.arange(12_000) % 4000, "reward": reward}
+    log = {
+        "episode": np.arange(12_000) // 4000,
+        "state": np.arange(12_000) % 4000,
+        "reward": reward,
+    }
     log["action"], weights = np.zeros(12_000, int), 0.9999 ** np.arange(4000)
     policy = dict.fromkeys(range(4000), 0)
     report = jo.evaluate(log, policy, 0.9999, ends="terminated", bootstrap=bootstrap)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from jaxoff.certificates import parts
-from jaxoff.certificates.contradictions import check_stops, counts_in_range, episodes_in_range
+from jaxoff.certificates.contradictions import counts_in_range, episodes_in_range
 from jaxoff.certificates.question import ask
 from jaxoff.data import checks
 from jaxoff.data.arrays import Array, ArrayLike
@@ -143,7 +143,7 @@ def betting(
     """
     settings = reward_range, return_range, confidence, horizon
     question = ask(*_episode_shape(episodes), policy, discount, *settings)
-    valid = episodes_in_range(episodes, question) & check_stops(episodes, question, discount_stops)
+    valid = episodes_in_range(episodes, question)
     return parts.intersect(parts.betting_part(episodes, question, discount_stops), valid)
 
 
@@ -182,7 +182,7 @@ def intersection(
     check_key(key)
     settings = reward_range, return_range, confidence, horizon, initial, num_pairs
     question = ask(*_episode_shape(episodes), policy, discount, *settings)
-    valid = episodes_in_range(episodes, question) & check_stops(episodes, question, discount_stops)
+    valid = episodes_in_range(episodes, question)
     bets = episodes.behavior_probability is not None and initial is None
     found, fits = parts.all_parts(key, episodes, question, bets, discount_stops, capacity)
     return parts.intersect(found, valid & fits)

@@ -66,21 +66,6 @@ def episodes_in_range(
     return valid
 
 
-def check_stops(episodes: Episodes, question: Question, discount_stops: bool) -> Bool[Array, ""]:
-    """Check that stops which are to stand in for the discount came at its rate."""
-    if not discount_stops:
-        return np.True_
-    xp, steps = namespace(episodes, question), episodes.boundaries[-1]
-    stops, chance = (episodes.stopped & episodes.mask).sum(), 1 - question.discount
-    # Seven deviations, and room for the skew of rare stops, so that honest data passes.
-    ok = abs(stops - steps * chance) <= 7 * xp.sqrt(steps * chance * (1 - chance)) + 16
-    message = (
-        "{value} of the steps were stopped, which is not 1 - discount; discount_stops=True needs "
-        "the discount that the episodes were sampled with"
-    )
-    return checks.require(ok, message, stops / xp.maximum(steps, 1))
-
-
 def _reward_limits(question: Question, goes_on: Array) -> tuple[Array, Array]:
     """Return the least and the greatest reward that a step can pay, but for rounding."""
     xp, (low, high) = namespace(question, goes_on), question.limits

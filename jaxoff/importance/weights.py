@@ -8,10 +8,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup, pytree
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, lookup, namespace, pytree
 from jaxoff.data.episodes import Episodes, check_episodes, pairs
 from jaxoff.data.policy import read_probabilities
 from jaxoff.importance.segments import at_ends, running_sum
+
+_REFUTING = 16  # Honest stops give this much evidence against their rate under once in a million.
 
 
 @pytree
@@ -123,6 +125,8 @@ def weigh(
     message = "step {0} has a behavior probability of {value}; expected above 0 and at most 1"
     valid &= checks.require(((logged > 0) & (logged <= 1)) | ~episodes.mask, message, logged)
     discount = checks.discount_factor(discount, valid & target_valid & logged_valid)
+    if discount_stops:
+        discount = checks.discount_factor(discount, _stopped_at_rate(episodes, discount))
     weights, covered = _weigh(
         episodes, target, behavior, logged, discount, bool(discount_stops), horizon
     )
@@ -138,6 +142,24 @@ def _weighable(episodes: Episodes, discount_stops: bool) -> Bool[Array, ""]:
     valid &= checks.require((episodes.initial_state >= 0).any(), "no episode shows its start")
     message = "the discount stopped an episode at step {0}; pass discount_stops=True"
     return valid & checks.require(~episodes.stopped | bool(discount_stops), message)
+
+
+def _stopped_at_rate(episodes: Episodes, discount: Array) -> Bool[Array, ""]:
+    """Check that stops which are to stand in for the discount came at its rate."""
+    xp, discount = namespace(episodes, discount), checks.without_tangent(discount)
+    stops = cast((episodes.stopped & episodes.mask).sum(), np.float64)
+    steps = xp.maximum(cast(episodes.boundaries[-1], np.float64), 1)
+    # This is the log of the likelihood ratio of the observed rate to the discount's.
+    evidence = sum(
+        count * xp.log(xp.maximum(count, 1) / steps / xp.maximum(chance, 1e-30))
+        for count, chance in ((stops, 1 - discount), (steps - stops, discount))
+    )
+    rounding = 4 * np.finfo(stops.dtype).eps * steps
+    message = (
+        "{value:.3g} of the steps were stopped, which is not 1 - discount. discount_stops=True is for "
+        "episodes that this very discount stopped; for a real log, pass discount_stops=False"
+    )
+    return checks.require(~(evidence > _REFUTING + rounding), message, stops / steps)
 
 
 def _logged_probability(episodes: Episodes) -> tuple[Float[Array, " T"], Bool[Array, ""]]:

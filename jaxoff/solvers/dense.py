@@ -32,7 +32,9 @@ def factorise(build: Callable[..., Float[Array, "S S"]], *parts: Any) -> Factors
         factors, pivots, _ = jax.lax.linalg.lu(build(*parts).T)
         return factors.T, pivots
 
-    factors, pivots = jax.lax.platform_dependent(parts, cpu=sequential_vmap(promoting(lu)), default=lu)
+    factors, pivots = jax.lax.platform_dependent(
+        parts, cpu=sequential_vmap(promoting(lu)), default=lu
+    )
     # A chain's system is diagonally dominant, so only rounding ever makes LAPACK swap rows.
     order = jnp.arange(len(factors), dtype=pivots.dtype)
     swap = functools.partial(jax.lax.linalg.lu_pivots_to_permutation, pivots, len(factors))
