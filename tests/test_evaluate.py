@@ -316,14 +316,14 @@ def test_a_stated_range_is_certified_and_enforced():
 
 
 def test_logs_of_similar_size_share_a_compilation():
-    linearise.clear_cache()
+    linearise.__wrapped__.clear_cache()
     for states, size in ((3, 40), (11, 90)):
         random = np.random.default_rng(size)
         state, action, next_state = random.integers([[states], [2], [states]], size=(3, size))
         log = {"state": state, "action": action, "next_state": next_state}
         log |= {"episode": np.arange(size), "reward": random.random(size)}
         jo.evaluate(log, [0] * states, 0.7, ends="truncated")
-    assert linearise._cache_size() == 1
+    assert linearise.__wrapped__._cache_size() == 1
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ def study():
     """Errors run evenly over +-1/100 and +-1/10, and are doubled for the second estimator."""
     errors = np.multiply.outer([[0.01, 0.02], [0.1, 0.2]], np.linspace(-1, 1, 201))
     rest = np.zeros(errors.shape, bool), np.full(errors.shape, 3.0), None, None, None, None
-    return jo.Study(3.0, (100, 10), (HOSTILE, "other"), 3 + errors, *rest)
+    return jo.Study(3.0, (100, 10), (HOSTILE, "other"), {}, 3 + errors, *rest)
 
 
 @pytest.fixture(scope="module")

@@ -122,6 +122,9 @@ def test_methods_share_datasets_and_may_choose_policies_or_give_intervals():
 
 def test_progress_shows_on_long_runs(capsys, monkeypatch):
     monkeypatch.setattr("jaxoff.workflows.chunks._QUIET_SECONDS", 0)
+    reference(num_episodes=100)
+    assert not capsys.readouterr().err
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     reference(num_episodes=100, progress=False)
     assert not capsys.readouterr().err
     reference(num_episodes=100)

@@ -127,6 +127,8 @@ def test_a_sweep_compiles_once_for_each_sampler():
         mdp = jo.envs.chain(discount=discount)
         for size in sizes:
             jo.study(jax.random.key(seed), mdp, REF_BEHAVIOR, REF_TARGET, size)
-        return study_kernels._draw._cache_size(), study_kernels._score_counts._cache_size()
+        return [
+            x.__wrapped__._cache_size() for x in (study_kernels._draw, study_kernels._score_counts)
+        ]
 
     assert sweep(0, 0.9, [10, 10**6]) == sweep(1, 0.8, [1, 30, 10**5, 10**12])

@@ -5,12 +5,13 @@ from jaxtyping import Float
 
 from jaxoff.bounds.inputs import over
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, namespace
+from jaxoff.data.arrays import Array, ArrayLike, namespace, promoting
 from jaxoff.data.checks import number
 
 MAX_SAMPLES = 10**6  # The exact error is a sum with a term for each possible count.
 
 
+@promoting
 def favored_mse_bound(
     num_samples: ArrayLike, probability: ArrayLike, *, printed: bool = False
 ) -> Array:
@@ -31,6 +32,7 @@ def favored_mse_bound(
     return (1 - p) / (n**0.5 + 1) ** 2 + wrong
 
 
+@promoting
 def favored_mse(num_samples: int, probability: ArrayLike) -> Array:
     """Return the exact mean squared error with two outcomes, for up to a million draws.
 
@@ -51,6 +53,7 @@ def favored_mse(num_samples: int, probability: ArrayLike) -> Array:
     return xp.where(certain, 0, chance * (estimate - p) ** 2).sum(axis=-1) / chance.sum(axis=-1)
 
 
+@promoting
 def favored_threshold(num_samples: ArrayLike) -> Array:
     """Return n^2 / (n + sqrt(n))^2, the p above which the bound's first term beats the sample mean.
 
@@ -63,6 +66,7 @@ def favored_threshold(num_samples: ArrayLike) -> Array:
     return n / (n**0.5 + 1) ** 2
 
 
+@promoting
 def favored_crossover(num_samples: int) -> Float[Array, ""]:
     """Return the exact p above which the estimator beats the sample mean, with two outcomes.
 

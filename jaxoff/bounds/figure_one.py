@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from jaxoff.data.arrays import Array, ArrayLike, namespace
+from jaxoff.data.arrays import Array, ArrayLike, namespace, promoting
 from jaxoff.data.checks import number
 
 _NODES = 200
 
 
+@promoting
 def figure_one_mean(
     sigma: ArrayLike, num_episodes: ArrayLike = 1, discount: ArrayLike = 1
 ) -> Array:

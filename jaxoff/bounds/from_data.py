@@ -11,7 +11,7 @@ from jaxoff.bounds.inputs import Constants, amount, in_float64, log_inverse
 from jaxoff.bounds.recipes import Coverage, accuracy_of
 from jaxoff.bounds.theorem import BETAS, accuracy, check_recipe, from_occupancy, measures
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, namespace
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, namespace, promoting
 from jaxoff.data.checks import number, scalar
 from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.policy import read_probabilities
@@ -26,6 +26,7 @@ MAX_WORK = 2**24  # States x cells: the certified route solves one robust model 
 _BLOCK_CELLS = 2**16
 
 
+@promoting
 def plug_in_accuracy(
     counts: Counts,
     target: ArrayLike,
@@ -51,6 +52,7 @@ def plug_in_accuracy(
     return accuracy(model, behavior, target, num_episodes, delta, constants)
 
 
+@promoting
 def occupancy_lower_bound(
     num_steps: ArrayLike, num_episodes: ArrayLike, discount: ArrayLike, delta: ArrayLike
 ) -> Array:
@@ -67,6 +69,7 @@ def occupancy_lower_bound(
     return (namespace(steps, doubt).maximum(steps, doubt) ** 0.5 - doubt**0.5) ** 2 / count
 
 
+@promoting
 def certified_accuracy(
     counts: Counts,
     target: ArrayLike,

@@ -11,13 +11,14 @@ from jaxtyping import Float
 
 from jaxoff.bounds.inputs import Constants, amount, check_estimator, log_inverse, over
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, namespace
+from jaxoff.data.arrays import Array, ArrayLike, namespace, promoting
 from jaxoff.data.checks import number, one_of
 from jaxoff.estimators.projection import projected
 from jaxoff.estimators.rows import Estimator, sample_mean
 from jaxoff.robust.radius import log_subsets
 
 
+@promoting
 def simulation_bound(
     occupancy: ArrayLike, row_error: ArrayLike, discount: ArrayLike
 ) -> Float[Array, ""]:
@@ -34,6 +35,7 @@ def simulation_bound(
     return discount / (1 - discount) / 2 * (occupancy * error.clip(max=2)).sum()
 
 
+@promoting
 def value_error_bound(
     alpha: ArrayLike,
     beta: ArrayLike,
@@ -57,6 +59,7 @@ def value_error_bound(
     return printed / 2 if constants == "tight" else printed
 
 
+@promoting
 def required_samples(
     row_error: ArrayLike,
     num_outcomes: ArrayLike,
@@ -93,6 +96,7 @@ def required_samples(
     return valid if constants == "tight" else xp.maximum(valid, printed)
 
 
+@promoting
 def episodes_for_visits(
     num_visiting: ArrayLike, visit_probability: ArrayLike, discount: ArrayLike, delta: ArrayLike
 ) -> Array:
@@ -109,6 +113,7 @@ def episodes_for_visits(
     return over(6 * namespace(wanted, level).maximum(wanted, level), chance)
 
 
+@promoting
 def visits_for_samples(
     num_samples: ArrayLike, return_probability: ArrayLike, delta: ArrayLike
 ) -> Array:
@@ -124,6 +129,7 @@ def visits_for_samples(
     return namespace(wanted, again, level).maximum(8 * wanted * (1 - again), level)
 
 
+@promoting
 def episodes_for_samples(
     num_samples: ArrayLike,
     occupancy: ArrayLike,

@@ -9,7 +9,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.bounds import lemmas
 from jaxoff.bounds.inputs import Constants, amount
-from jaxoff.data.arrays import Array, ArrayLike, kernel, namespace, pytree
+from jaxoff.data.arrays import Array, ArrayLike, kernel, namespace, promoting, pytree
 from jaxoff.data.bisection import bisect
 from jaxoff.data.checks import number, one_of, scalar
 from jaxoff.estimators.rows import Estimator
@@ -72,6 +72,7 @@ class Requirement:
     by_beta: Float[Array, " B"]
 
 
+@promoting
 def needed_pairs(
     occupancy: ArrayLike,
     epsilon: ArrayLike,

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 from jaxoff.bounds.inputs import Constants, check_estimator, in_float64
 from jaxoff.bounds.recipes import Coverage, Requirement, accuracy_of, episodes_for
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, namespace
+from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, namespace, promoting
 from jaxoff.data.checks import number, one_of, scalar
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities
@@ -25,6 +25,7 @@ BETAS = np.linspace(0, 1, 101)
 _EXACT_STATES = 4096  # Return probabilities cost a solve per state; beyond this they are bounded.
 
 
+@promoting
 def required_episodes(
     mdp: MDP,
     behavior: ArrayLike,
@@ -62,6 +63,7 @@ def required_episodes(
     return requirement(*problem, beta=beta, estimator=estimator).episodes
 
 
+@promoting
 def requirement(
     mdp: MDP,
     behavior: ArrayLike,
@@ -85,6 +87,7 @@ def requirement(
     return in_float64(episodes_for, problem, epsilon, delta)
 
 
+@promoting
 def accuracy(
     mdp: MDP,
     behavior: ArrayLike,

@@ -14,7 +14,7 @@ from jaxoff.certificates import parts
 from jaxoff.certificates.contradictions import counts_in_range, episodes_in_range
 from jaxoff.certificates.question import ask
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike
+from jaxoff.data.arrays import Array, ArrayLike, promoting
 from jaxoff.data.counts import Counts, check_counts
 from jaxoff.data.episodes import Episodes, check_episodes
 from jaxoff.data.merging import merge
@@ -27,6 +27,7 @@ CLUSTERED = (
 )
 
 
+@promoting
 def pairwise(
     counts: Counts,
     policy: ArrayLike,
@@ -74,6 +75,7 @@ def pairwise(
     return parts.intersect(parts.pairwise_part(counts, question, _limit(max_iterations)), valid)
 
 
+@promoting
 def joint(
     pilot: Counts,
     rest: Counts,
@@ -113,6 +115,7 @@ def joint(
     return parts.intersect(found, valid)
 
 
+@promoting
 def betting(
     episodes: Episodes,
     policy: ArrayLike,
@@ -147,6 +150,7 @@ def betting(
     return parts.intersect(parts.betting_part(episodes, question, discount_stops), valid)
 
 
+@promoting
 def intersection(
     key: PRNGKeyArray,
     episodes: Episodes,

@@ -39,7 +39,7 @@ def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     def decorate(function: Callable[P, T]) -> Callable[P, T]:
         compiled = jax.jit(promoting(function), static_argnames=static)
 
-        @functools.wraps(function)
+        @functools.wraps(compiled, updated=())
         def call(*args: P.args, **kwargs: P.kwargs) -> T:
             return _with_automatic_sharding(functools.partial(compiled, **kwargs), *fresh(args))
 
@@ -72,7 +72,8 @@ def _with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
 def promoting(function: Callable[P, T]) -> Callable[P, T]:
     """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks.
 
-    A custom rule for `vmap` or a derivative needs this too, since JAX traces it later.
+    Every public function that can be traced has this, and so has a custom rule for `vmap` or for
+    a derivative, which JAX traces later.
     """
 
     @functools.wraps(function)

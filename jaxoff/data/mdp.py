@@ -17,6 +17,7 @@ from jaxoff.data.arrays import (
     lookup,
     namespace,
     possible,
+    promoting,
     pytree,
 )
 from jaxoff.data.layout import MAX_CELLS, Layout, pack
@@ -81,6 +82,7 @@ class MDP:
     background: Background | None = None
 
     @classmethod
+    @promoting
     def from_dense(
         cls,
         transition: ArrayLike,
@@ -115,6 +117,7 @@ class MDP:
         )
 
     @classmethod
+    @promoting
     def from_edges(
         cls,
         state: ArrayLike,
@@ -191,6 +194,7 @@ class MDP:
         initial = mdp.initial / mdp.initial.sum()
         return dataclasses.replace(mdp, probability=divide(mdp.probability, total), initial=initial)
 
+    @promoting
     def unshared(self) -> "MDP":
         """Return the same model with its pooled and background mass written out into cells."""
         if self.pooled is None and self.background is None:

@@ -8,11 +8,12 @@ import numpy as np
 from jaxtyping import Bool
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, cast, namespace
+from jaxoff.data.arrays import Array, cast, namespace, promoting
 from jaxoff.data.cells import lay_out, num_outcomes
 from jaxoff.data.counts import Counts, Tally
 
 
+@promoting
 def merge(*counts: Counts, capacity: int | None = None) -> Counts:
     """Return the counts of all these datasets together. Their indices must mean the same.
 
@@ -57,6 +58,7 @@ def merge(*counts: Counts, capacity: int | None = None) -> Counts:
     )
 
 
+@promoting
 def empty_counts(num_states: int, num_actions: int, *, capacity: int | None = None) -> Counts:
     """Return the counts of no data, to start a `scan` that merges with the same capacity.
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, namespace
+from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, promoting
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.tally import count_steps
@@ -51,6 +51,7 @@ def link(
     return Links(following, after(resetting, fresh), ~after(ended, ~fresh))
 
 
+@promoting
 def count_rollout(
     state: ArrayLike,
     action: ArrayLike,

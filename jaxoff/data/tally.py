@@ -9,7 +9,17 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, concrete, divide, lookup, namespace, scatter
+from jaxoff.data.arrays import (
+    Array,
+    ArrayLike,
+    cast,
+    concrete,
+    divide,
+    lookup,
+    namespace,
+    promoting,
+    scatter,
+)
 from jaxoff.data.cells import lay_out, lay_out_in_blocks, num_outcomes
 from jaxoff.data.counts import Counts, Tally
 from jaxoff.data.distinct import blocks
@@ -17,6 +27,7 @@ from jaxoff.data.episodes import Episodes, check_episodes
 from jaxoff.data.layout import Layout
 
 
+@promoting
 def count(episodes: Episodes, *, capacity: int | None = None) -> Counts:
     """Tally episodes by state, action, successor and termination.
 

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, kernel
+from jaxoff.data.arrays import Array, ArrayLike, kernel, promoting
 from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import read_probabilities
@@ -16,6 +16,7 @@ from jaxoff.estimators.unseen import Unseen
 from jaxoff.solvers.backup import on_device
 
 
+@promoting
 def baseline_bootstrapping(
     counts: Counts,
     discount: ArrayLike,

@@ -6,7 +6,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, kernel
+from jaxoff.data.arrays import Array, ArrayLike, cast, kernel, promoting
 from jaxoff.data.counts import Counts, as_floats
 from jaxoff.data.mdp import MDP
 from jaxoff.decisions.evidence import informative_steps, sample_variances
@@ -18,6 +18,7 @@ SCALE = 0.01
 _MAX_ITERATIONS = 100_000
 
 
+@promoting
 def lower_bound_penalty(
     counts: Counts,
     discount: ArrayLike,

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, pytree
+from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, promoting, pytree
 from jaxoff.data.counts import Counts, Tally, as_floats, check_counts
 from jaxoff.data.merging import added
 from jaxoff.decisions.cautious import FEWEST_STEPS, cautious, left_out
@@ -36,6 +36,7 @@ class Proposal:
     scores: Float[Array, " C"]
 
 
+@promoting
 def propose(
     first: Counts,
     second: Counts,

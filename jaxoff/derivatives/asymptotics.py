@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, divide, pytree
+from jaxoff.data.arrays import Array, ArrayLike, divide, promoting, pytree
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.derivatives.outcomes import cell_returns, outcome_variance
 from jaxoff.solvers.chain import induce
@@ -45,6 +45,7 @@ class Bias:
         return self.curvature + self.dependence
 
 
+@promoting
 def asymptotic_variance(
     mdp: MDP,
     behavior: ArrayLike,
@@ -78,6 +79,7 @@ def asymptotic_variance(
     return by_pair.sum() + bool(estimate_initial) * start
 
 
+@promoting
 def variance_by_pair(
     mdp: MDP,
     behavior: ArrayLike,
@@ -95,6 +97,7 @@ def variance_by_pair(
     return _variances(mdp, behavior, target, estimate_reward, discount_stops, step_limit)[0]
 
 
+@promoting
 def asymptotic_bias(
     mdp: MDP,
     behavior: ArrayLike,

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, anywhere, kernel, lookup, pytree
+from jaxoff.data.arrays import Array, ArrayLike, anywhere, kernel, lookup, promoting, pytree
 from jaxoff.data.mdp import MDP, check_like, with_discount
 from jaxoff.derivatives.factored import TransitionGradient
 from jaxoff.derivatives.outcomes import outcome_variance
@@ -79,6 +79,7 @@ class Sensitivity:
         ]
 
 
+@promoting
 def sensitivity(mdp: MDP, policy: ArrayLike) -> Sensitivity:
     """Differentiate a policy's value, at the cost of one more solve.
 

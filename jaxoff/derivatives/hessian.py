@@ -4,7 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast
+from jaxoff.data.arrays import Array, ArrayLike, cast, promoting
 from jaxoff.data.mdp import MDP, check_like, check_model, with_discount
 from jaxoff.derivatives.factored import TransitionGradient
 from jaxoff.derivatives.gradient import model_gradient
@@ -15,6 +15,7 @@ from jaxoff.solvers.linear import resolvent
 from jaxoff.solvers.quantity import computed
 
 
+@promoting
 def hessian_product(mdp: MDP, policy: ArrayLike, direction: MDP | ArrayLike) -> TransitionGradient:
     """Return the rate at which the transition gradient changes along a direction.
 

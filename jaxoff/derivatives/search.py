@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, pytree
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, promoting, pytree
 from jaxoff.data.bisection import bisect
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, Background
@@ -42,6 +42,7 @@ class Search:
     history: Float[Array, " iterations"]
 
 
+@promoting
 def error_budget(
     mdp: MDP, policy: ArrayLike, alpha: ArrayLike, beta: ArrayLike
 ) -> Float[Array, "S A"]:
@@ -60,6 +61,7 @@ def error_budget(
     return jnp.where(valid, jnp.where(alpha >= 2 * scale, 2, alpha / scale), jnp.nan)
 
 
+@promoting
 def worst_model(
     mdp: MDP,
     policy: ArrayLike,

@@ -51,7 +51,7 @@ def from_gymnasium(env: Any, discount: ArrayLike = 0.99, *, initial: ArrayLike =
     sizes = {"num_states": len(core.P), "num_actions": int(action.max()) + 1}
     return MDP.from_edges(
         *columns, discount=discount, initial=initial, terminated=ends[kept], **sizes
-    )  # type: ignore[misc]
+    )
 
 
 def _numbered(table: Any) -> Any:

@@ -7,11 +7,12 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import ArrayLike, namespace
+from jaxoff.data.arrays import ArrayLike, namespace, promoting
 from jaxoff.data.layout import Layout, check_cells
 from jaxoff.data.mdp import MDP
 
 
+@promoting
 def chain(num_states: int = 5, *, success: ArrayLike = 0.8, discount: ArrayLike = 0.9) -> MDP:
     """Return a line that starts at 0, where state s pays s / (S - 1).
 
@@ -29,6 +30,7 @@ def chain(num_states: int = 5, *, success: ArrayLike = 0.8, discount: ArrayLike 
     return _from_grid(state, action, next_state, probability, state / (size - 1), discount)
 
 
+@promoting
 def figure_one(sigma: ArrayLike = 0.5, *, discount: ArrayLike = 1.0) -> MDP:
     """Return Figure 1 of Karabag and Topcu, where the sample mean is biased.
 
@@ -43,6 +45,7 @@ def figure_one(sigma: ArrayLike = 0.5, *, discount: ArrayLike = 1.0) -> MDP:
     return _from_grid(0, 0, leaves, probability, 1.0, discount, terminated=leaves == 1)
 
 
+@promoting
 def garnet(
     key: PRNGKeyArray | int,
     num_states: int = 20,
@@ -83,6 +86,7 @@ def garnet(
     return MDP(layout, probability, random.random(pairs), None, start, discount)
 
 
+@promoting
 def gridworld(
     height: int = 5,
     width: int | None = None,
@@ -122,6 +126,7 @@ def gridworld(
     return _from_grid(state, action, next_state, probability, reward, discount, reward != 0)
 
 
+@promoting
 def riverswim(num_states: int = 6, *, discount: ArrayLike = 0.95) -> MDP:
     """Return RiverSwim (Strehl and Littman, 2008), started at the near bank, state 0.
 

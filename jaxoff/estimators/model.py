@@ -4,11 +4,10 @@ import dataclasses
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, promoting
 from jaxoff.data.counts import Counts, as_floats, check_counts
 from jaxoff.data.mdp import MDP, Background
 from jaxoff.estimators.rewards import OutcomeRewards, Table, paying
@@ -16,6 +15,7 @@ from jaxoff.estimators.rows import Estimator, Rows, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen, with_background
 
 
+@promoting
 def estimate(
     counts: Counts,
     discount: ArrayLike,
@@ -79,7 +79,7 @@ def _estimate(
 ) -> tuple[MDP, Bool[Array, "S A"]]:
     layout, dtype = counts.layout, counts.starts.dtype
     discount = discount.astype(dtype)
-    by_outcome = isinstance(reward, OutcomeRewards) or np.ndim(reward) == 3
+    by_outcome = isinstance(reward, OutcomeRewards) or (reward is not None and reward.ndim == 3)
     means = _mean_rewards(counts, unseen) if reward is None or by_outcome else reward
     initial = divide(counts.starts, counts.starts.sum()) if initial is None else initial
 

@@ -4,11 +4,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, anywhere, divide
+from jaxoff.data.arrays import Array, anywhere, divide, promoting
 from jaxoff.data.counts import Counts
 from jaxoff.estimators.rows import Rows
 
 
+@promoting
 def projected(counts: Counts, discount: Float[Array, ""]) -> Rows:
     """Take the row nearest in L2 to the frequencies that stops with probability 1 - discount.
 

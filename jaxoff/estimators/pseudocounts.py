@@ -4,11 +4,12 @@ import jax.numpy as jnp
 from jaxtyping import Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, divide
+from jaxoff.data.arrays import Array, ArrayLike, divide, promoting
 from jaxoff.data.counts import Counts
 from jaxoff.estimators.rows import Rows
 
 
+@promoting
 def deterministic_favored(counts: Counts, discount: Float[Array, ""]) -> Rows:
     """Add sqrt(n) samples to the most frequent outcome, shared equally among ties.
 
@@ -26,6 +27,7 @@ def deterministic_favored(counts: Counts, discount: Float[Array, ""]) -> Rows:
     return Rows(divide(count + bonus, layout.per_cell(counts.outcomes + extra)))
 
 
+@promoting
 def minimax(counts: Counts, discount: Float[Array, ""]) -> Rows:
     """Spread sqrt(n) samples evenly over all states.
 
@@ -39,6 +41,7 @@ def minimax(counts: Counts, discount: Float[Array, ""]) -> Rows:
     return _smoothed(counts, _root(counts.outcomes))
 
 
+@promoting
 def dirichlet(counts: Counts, discount: Float[Array, ""], *, concentration: ArrayLike = 1) -> Rows:
     """Add `concentration` samples to every state: the posterior mean under a Dirichlet prior.
 

@@ -41,12 +41,14 @@ def outcome_rewards(mdp: MDP) -> OutcomeRewards | None:
     paid, pair = (layout.per_cell(mdp.pair_reward) + mdp.cell_reward)[kept], layout.cell_pair[kept]
     if (paid == _midrange(paid, pair, mdp.available.size)[pair]).all():
         return None
-    ended = (layout.terminated | mdp.terminal[layout.next_state])[kept]
-    entry = ended * size + layout.next_state[kept]
-    going_on, ending = _midrange(paid, entry, 2 * size).reshape(2, size)
+    successor = layout.next_state[kept]
+    final = mdp.terminal[successor]
+    ended = layout.terminated[kept] | final
     usual = np.nan_to_num(_midrange(paid, ended.astype(int), 2)[0])
-    going_on = np.nan_to_num(np.where(mdp.terminal, ending, going_on), nan=usual)
-    arrival = np.stack([going_on, np.nan_to_num(ending)])
+    # Entering a terminal state ends the episode, whether or not an estimate marks it so.
+    entry = np.append(ended * size + successor, successor[final])
+    paid, pair = np.append(paid, paid[final]), np.append(pair, pair[final])
+    arrival = np.nan_to_num(_midrange(paid, entry, 2 * size).reshape(2, size), nan=usual)
 
     # Only those links are listed on which some action's outcome is paid otherwise.
     extra, links = paid - arrival.ravel()[entry], pair // actions * np.int64(2 * size) + entry

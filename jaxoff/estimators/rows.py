@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, divide, pytree
+from jaxoff.data.arrays import Array, divide, promoting, pytree
 from jaxoff.data.counts import Counts
 
 
@@ -27,6 +27,7 @@ class Rows:
 Estimator = Callable[[Counts, Float[Array, ""]], Rows]
 
 
+@promoting
 def sample_mean(counts: Counts, discount: Float[Array, ""]) -> Rows:
     """Estimate each outcome by its share of the pair's steps that show one.
 

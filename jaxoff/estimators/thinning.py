@@ -10,12 +10,22 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, lookup, namespace, run_heads, run_starts, scatter, sort_order
+from jaxoff.data.arrays import (
+    Array,
+    lookup,
+    namespace,
+    promoting,
+    run_heads,
+    run_starts,
+    scatter,
+    sort_order,
+)
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes, check_episodes, pairs
 from jaxoff.data.tally import count
 
 
+@promoting
 def first_sample_counts(episodes: Episodes, *, capacity: int | None = None) -> Counts:
     """Tally only each episode's first sample of each pair. `capacity` is that of `jo.count`.
 
@@ -31,6 +41,7 @@ def first_sample_counts(episodes: Episodes, *, capacity: int | None = None) -> C
     return _kept(episodes, order, first, capacity)
 
 
+@promoting
 def fixed_sample_counts(
     episodes: Episodes, num_samples: int, *, capacity: int | None = None
 ) -> Counts:

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup
+from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup, promoting
 from jaxoff.data.episodes import cluster_of, pairs
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, check_like, with_discount
@@ -22,6 +22,7 @@ _FOLDS = 2
 _CAUSE = "episodes were cut off and the model has no value to finish them with, or " + OVERFLOW
 
 
+@promoting
 def doubly_robust(
     weights: Weights,
     model: MDP | None = None,

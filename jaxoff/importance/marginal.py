@@ -2,7 +2,7 @@
 
 import jax.numpy as jnp
 
-from jaxoff.data.arrays import Array, ArrayLike, divide, kernel
+from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, promoting
 from jaxoff.data.tally import find_cells, recount
 from jaxoff.estimators.model import estimate
 from jaxoff.importance.estimate import Estimate, checked, linearised
@@ -10,6 +10,7 @@ from jaxoff.importance.weights import Weights, read_initial
 from jaxoff.solvers.evaluation import value
 
 
+@promoting
 def marginalized(weights: Weights, *, initial: ArrayLike = None) -> Estimate:
     """Weigh each reward by its own step's ratio and by the target's occupancy of its state.
 

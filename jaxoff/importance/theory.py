@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, pytree
+from jaxoff.data.arrays import Array, ArrayLike, promoting, pytree
 from jaxoff.data.bisection import bisect
 from jaxoff.data.mdp import MDP
 from jaxoff.importance.weights import log_ratio
@@ -74,6 +74,7 @@ class Mismatch:
         return self.kl + self.spread
 
 
+@promoting
 def mismatch(mdp: MDP, behavior: ArrayLike, target: ArrayLike) -> Mismatch:
     """Return the exact moments of the weights, and the paper's bounds on them.
 
@@ -85,6 +86,7 @@ def mismatch(mdp: MDP, behavior: ArrayLike, target: ArrayLike) -> Mismatch:
     return computed(_mismatch, mdp, {"behavior": behavior, "target": target})
 
 
+@promoting
 def growth_rate(mdp: MDP, behavior: ArrayLike, target: ArrayLike) -> Float[Array, ""]:
     """Return the factor by which one more step multiplies the weights' second moment.
 
@@ -104,6 +106,7 @@ def growth_rate(mdp: MDP, behavior: ArrayLike, target: ArrayLike) -> Float[Array
     return computed(_growth_rate, mdp, {"behavior": behavior, "target": target})
 
 
+@promoting
 def log_required_episodes(
     mismatch: Mismatch, epsilon: ArrayLike, delta: ArrayLike
 ) -> Float[Array, ""]:

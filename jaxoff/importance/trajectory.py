@@ -6,11 +6,12 @@ within L steps; `Weights.cut_off` tells how much that leaves out.
 
 import jax.numpy as jnp
 
-from jaxoff.data.arrays import kernel
+from jaxoff.data.arrays import kernel, promoting
 from jaxoff.importance.estimate import OVERFLOW, Estimate, average, checked
 from jaxoff.importance.weights import Weights, relative
 
 
+@promoting
 def vanilla(weights: Weights) -> Estimate:
     """Average each episode's return times its weight: Karabag and Topcu's estimator. Unbiased.
 
@@ -22,6 +23,7 @@ def vanilla(weights: Weights) -> Estimate:
     return checked(_vanilla, OVERFLOW, weights)
 
 
+@promoting
 def per_decision(weights: Weights) -> Estimate:
     """Weigh each reward only by the ratios up to its own step. Unbiased.
 
@@ -33,6 +35,7 @@ def per_decision(weights: Weights) -> Estimate:
     return checked(_per_decision, OVERFLOW, weights)
 
 
+@promoting
 def self_normalized(weights: Weights) -> Estimate:
     """Return sum w G / sum w over the episodes' returns G. Biased, but within their range.
 

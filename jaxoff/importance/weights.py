@@ -8,7 +8,17 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, lookup, namespace, pytree
+from jaxoff.data.arrays import (
+    Array,
+    ArrayLike,
+    cast,
+    divide,
+    kernel,
+    lookup,
+    namespace,
+    promoting,
+    pytree,
+)
 from jaxoff.data.episodes import Episodes, check_episodes, pairs
 from jaxoff.data.policy import read_probabilities
 from jaxoff.importance.segments import at_ends, running_sum
@@ -88,6 +98,7 @@ class Weights:
         return at_ends(running_sum(self.decay * x, self.step), self.episodes.boundaries)
 
 
+@promoting
 def weigh(
     episodes: Episodes,
     target: ArrayLike,
@@ -117,6 +128,8 @@ def weigh(
     valid, dtype = _weighable(episodes, discount_stops), episodes.reward.dtype
     target, target_valid = read_probabilities(target, episodes.available, dtype, "target")
     horizon = checks.limit("horizon", horizon)
+    if discount_stops:
+        valid &= _stopped_at_rate(episodes, checks.discount_factor(discount, valid))
     if behavior is None:
         logged, logged_valid = _logged_probability(episodes)
     else:
@@ -125,8 +138,6 @@ def weigh(
     message = "step {0} has a behavior probability of {value}; expected above 0 and at most 1"
     valid &= checks.require(((logged > 0) & (logged <= 1)) | ~episodes.mask, message, logged)
     discount = checks.discount_factor(discount, valid & target_valid & logged_valid)
-    if discount_stops:
-        discount = checks.discount_factor(discount, _stopped_at_rate(episodes, discount))
     weights, covered = _weigh(
         episodes, target, behavior, logged, discount, bool(discount_stops), horizon
     )
@@ -156,8 +167,8 @@ def _stopped_at_rate(episodes: Episodes, discount: Array) -> Bool[Array, ""]:
     )
     rounding = 4 * np.finfo(stops.dtype).eps * steps
     message = (
-        "{value:.3g} of the steps were stopped, which is not 1 - discount. discount_stops=True is for "
-        "episodes that this very discount stopped; for a real log, pass discount_stops=False"
+        "{value:.3g} of the steps were stopped, which is not 1 - discount. discount_stops=True "
+        "is for episodes that this very discount stopped; for a real log, pass False"
     )
     return checks.require(~(evidence > _REFUTING + rounding), message, stops / steps)
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, fetched, namespace
+from jaxoff.data.arrays import Array, ArrayLike, concrete, fetched, namespace, promoting
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.policy import read_probabilities
 from jaxoff.data.tally import count_cells
@@ -20,6 +20,7 @@ from jaxoff.intervals.resampling import prepare, resample
 from jaxoff.solvers.evaluation import value
 
 
+@promoting
 def delta_method(
     episodes: Episodes,
     policy: ArrayLike,
@@ -59,6 +60,7 @@ def delta_method(
     return _interval(episodes, policy, discount, confidence, baseline, capacity, known, None)
 
 
+@promoting
 def bootstrap(
     key: PRNGKeyArray,
     episodes: Episodes,

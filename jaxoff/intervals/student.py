@@ -25,7 +25,7 @@ def student_quantile(confidence: float, freedom: Float[Array, ""]) -> Float[Arra
 
 @functools.lru_cache(maxsize=64)
 def _log_quantiles(confidence: float) -> Float[np.ndarray, " F+1"]:
-    from scipy.special import stdtrit  # type: ignore[import-untyped]
+    from scipy.special import stdtrit
 
     quantiles = -stdtrit(_FREEDOM, (1 - confidence) / 2)
     return np.log(np.append(normal_quantile(confidence), quantiles))

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, pytree
+from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, promoting, pytree
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.data.policy import read_probabilities, uniform
 from jaxoff.derivatives.outcomes import outcome_variance
@@ -33,6 +33,7 @@ class Design:
     loss: Float[Array, ""]
 
 
+@promoting
 def best_behavior(
     mdp: MDP,
     target: ArrayLike,

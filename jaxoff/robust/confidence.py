@@ -4,7 +4,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, namespace
+from jaxoff.data.arrays import Array, ArrayLike, cast, divide, namespace, promoting
 from jaxoff.data.counts import Counts, check_counts
 from jaxoff.data.mdp import MDP
 from jaxoff.robust.l1 import L1Ball
@@ -12,6 +12,7 @@ from jaxoff.robust.radius import l1_radius
 from jaxoff.robust.sets import read_value_range
 
 
+@promoting
 def confidence_set(
     counts: Counts,
     discount: ArrayLike,

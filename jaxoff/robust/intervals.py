@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, pytree
+from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, promoting, pytree
 from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.robust.knapsack import cheapest, nothing_filled
@@ -56,6 +56,7 @@ class IntervalSet(Around):
         return (self.mdp.layout.terminated & (self.mdp.probability > 0)).any()
 
 
+@promoting
 def interval_set(
     mdp: MDP, lower: ArrayLike, upper: ArrayLike, *, value_range: ArrayLike = None
 ) -> IntervalSet:

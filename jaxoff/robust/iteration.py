@@ -43,6 +43,7 @@ class Bound:
     iterations: Int[Array, ""]
 
 
+@promoting
 def evaluate(
     models: UncertaintySet,
     policy: ArrayLike,
@@ -70,6 +71,7 @@ def evaluate(
     return _checked(models, policy, valid, side, horizon, tolerance, max_iterations)
 
 
+@promoting
 def solve(
     models: UncertaintySet,
     *,

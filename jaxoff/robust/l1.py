@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, possible, pytree
+from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, possible, promoting, pytree
 from jaxoff.data.cells import successor_values
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.robust.knapsack import cheapest, nothing_filled
@@ -59,6 +59,7 @@ class L1Ball(Around):
         return self.may_end
 
 
+@promoting
 def l1_ball(
     mdp: MDP, radius: ArrayLike, *, may_end: ArrayLike = False, value_range: ArrayLike = None
 ) -> L1Ball:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, ArrayLike, namespace
+from jaxoff.data.arrays import Array, ArrayLike, namespace, promoting
 from jaxoff.data.checks import number
 
 
@@ -16,6 +16,7 @@ def log_subsets(size: Float[Array, "..."]) -> Float[Array, "..."]:
     return size * math.log(2) + xp.log1p(-xp.exp2(1 - xp.minimum(size, 100)))
 
 
+@promoting
 def l1_radius(num_samples: ArrayLike, num_outcomes: ArrayLike, delta: ArrayLike) -> Array:
     """Bound the L1 error of frequencies at all sample counts at once, with probability 1 - delta.
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, run_starts
+from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, promoting, run_starts
 from jaxoff.data.counts import Counts
 from jaxoff.data.mdp import MDP
 from jaxoff.data.tuning import tuning
@@ -27,6 +27,7 @@ Sampler = Callable[[Graph], Draw]
 _GUESSED_LENGTH = 100  # Stands in for the episode length of a traced model, for costs alone.
 
 
+@promoting
 def sample_counts(
     key: PRNGKeyArray,
     mdp: MDP,

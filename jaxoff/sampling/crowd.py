@@ -10,6 +10,7 @@ from jaxoff.data.arrays import (
     lookup,
     namespace,
     possible,
+    promoting,
     pytree,
     run_heads,
     run_starts,
@@ -34,6 +35,7 @@ class _Plan:
     num_arcs: int = jax.tree.static()
 
 
+@promoting
 def move_crowd(graph: Graph) -> Draw:
     """Count by moving all episodes at once.
 

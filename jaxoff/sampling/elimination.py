@@ -20,6 +20,7 @@ from jaxoff.data.arrays import (
     divide,
     lookup,
     namespace,
+    promoting,
     pytree,
     run_heads,
     run_starts,
@@ -54,6 +55,7 @@ class _Plan:
     num_counts: int = jax.tree.static()
 
 
+@promoting
 def eliminate_states(graph: Graph) -> Draw:
     """Count by eliminating states. The cost is at most S**3 / 3 binomials, and less if sparse."""
     if graph.step_limit is not None:

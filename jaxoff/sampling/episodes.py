@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, lookup
+from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, lookup, promoting
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
 from jaxoff.sampling import bits, walking
@@ -17,6 +17,7 @@ from jaxoff.sampling.paths import Paths, checked_capacity, draw_paths
 from jaxoff.sampling.request import read_request
 
 
+@promoting
 def sample_episodes(
     key: PRNGKeyArray,
     mdp: MDP,

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int, UInt32
 
-from jaxoff.data.arrays import Array, anywhere, cast, lookup, namespace, pytree, scatter
+from jaxoff.data.arrays import Array, anywhere, cast, lookup, namespace, promoting, pytree, scatter
 from jaxoff.data.batching import batch_last
 from jaxoff.data.tuning import tuning
 from jaxoff.sampling import bits
@@ -59,6 +59,7 @@ class _Lanes(NamedTuple):
     remaining: Array
 
 
+@promoting
 def walk(graph: Graph) -> Draw:
     """Count by walking every step. The cost is proportional to the number of episodes."""
     return jax.tree_util.Partial(_draw, tables(graph))

@@ -37,6 +37,7 @@ class Solution:
     converged: Bool[Array, ""]
 
 
+@promoting
 def solve(mdp: MDP, *, tolerance: ArrayLike = None) -> Solution:
     """Find an optimal policy, by policy iteration or, on large models, its modified form.
 

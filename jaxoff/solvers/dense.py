@@ -27,14 +27,13 @@ class Factors(NamedTuple):
 def factorise(build: Callable[..., Float[Array, "S S"]], *parts: Any) -> Factors:
     """Factorise the matrix `build(*parts)`. On a CPU, each of a batch is built while in cache."""
 
+    @promoting
     def lu(parts: Any) -> tuple[Float[Array, "S S"], Int[Array, " S"]]:
         # LAPACK reads columns, so the transpose needs no copy.
         factors, pivots, _ = jax.lax.linalg.lu(build(*parts).T)
         return factors.T, pivots
 
-    factors, pivots = jax.lax.platform_dependent(
-        parts, cpu=sequential_vmap(promoting(lu)), default=lu
-    )
+    factors, pivots = jax.lax.platform_dependent(parts, cpu=sequential_vmap(lu), default=lu)
     # A chain's system is diagonally dominant, so only rounding ever makes LAPACK swap rows.
     order = jnp.arange(len(factors), dtype=pivots.dtype)
     swap = functools.partial(jax.lax.linalg.lu_pivots_to_permutation, pivots, len(factors))

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, ArrayLike
+from jaxoff.data.arrays import Array, ArrayLike, promoting
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import as_probabilities
 from jaxoff.solvers.backup import lookahead, next_values
@@ -18,6 +18,7 @@ from jaxoff.solvers.linear import resolvent
 from jaxoff.solvers.quantity import evaluated, from_start, solved_values, start_value
 
 
+@promoting
 def value(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, ""]:
     """Return the expected discounted return from the start distribution.
 
@@ -27,6 +28,7 @@ def value(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Float[A
     return evaluated(start_value, mdp, policy, horizon)
 
 
+@promoting
 def state_values(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, " S"]:
     """Solve v = r + discount x P v.
 
@@ -38,6 +40,7 @@ def state_values(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> 
     return evaluated(_state_values, mdp, policy, horizon)
 
 
+@promoting
 def action_values(
     mdp: MDP, policy: ArrayLike, *, horizon: int | None = None
 ) -> Float[Array, "S A"]:
@@ -51,6 +54,7 @@ def action_values(
     return evaluated(_action_values, mdp, policy, horizon)
 
 
+@promoting
 def occupancy(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, "S A"]:
     """Return x(s, a), the expected discounted number of times that a is taken in s.
 

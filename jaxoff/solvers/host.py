@@ -39,7 +39,7 @@ def solve(
     """
 
     def prepare(parts: tuple) -> Callable[[np.ndarray], np.ndarray]:
-        return _System(*parts, transposed).solve
+        return _System(parts[0], parts[1], transposed).solve
 
     return _call(prepare, (_links(chain), discount), rhs, needed, rhs.dtype)
 
@@ -138,11 +138,14 @@ class _System:
 
         own, jump, self.laws = _matrices(links)
         own.data *= np.repeat(discount, np.diff(own.indptr))
-        self.jump, self.eps = jump * discount[:, None], np.finfo(discount.dtype).eps
+        self.jump = jump * discount[:, None]
         self.own = sparse.eye_array(len(jump), format="csr") - own
         if transposed:
             self.own, self.jump, self.laws = self.own.T, self.laws.T, self.jump.T
         self.order = 1 if transposed else np.inf
+        # A residual is itself a sum, which can be off by one rounding for each of its terms.
+        terms = max(np.diff(own.indptr).max(), np.bincount(own.indices, minlength=1).max())
+        self.acceptable = ACCEPTABLE + terms + np.count_nonzero(self.laws)
         self.remaining = _preconditioners(self.own)
         self.precondition: Callable[[np.ndarray], np.ndarray] | None = None
 
@@ -157,7 +160,7 @@ class _System:
             if self.precondition is None:
                 break
             x, roundings = self._refined(self.precondition, rhs)
-            if roundings <= ACCEPTABLE:
+            if roundings <= self.acceptable:
                 return x
             self.precondition = None
         return np.full_like(rhs, np.nan)

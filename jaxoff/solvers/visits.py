@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, ArrayLike, pytree
+from jaxoff.data.arrays import Array, ArrayLike, promoting, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.data.policy import as_probabilities
 from jaxoff.solvers.backup import expectation, on_device
@@ -31,6 +31,7 @@ class Visits:
     return_probability: Float[Array, "S A"]
 
 
+@promoting
 def visits(mdp: MDP, policy: ArrayLike) -> Visits:
     """Return each pair's occupancy, visit probability and return probability.
 

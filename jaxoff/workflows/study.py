@@ -134,7 +134,7 @@ def study(
 def _free_key(key: PRNGKeyArray) -> PRNGKeyArray:
     """Return the same key, typed, and tied to no device."""
     check_key(key)
-    data = np.asarray(jax.random.key_data(key))
+    data = jax.device_get(jax.random.key_data(key))
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
