@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, lookup, namespace, pytree, run_starts, scatter
+from jaxoff.data.arrays import Array, lookup, namespace, promoting, pytree, run_starts, scatter
 
 _PER_STEP = (
     "state", "action", "reward", "next_state", "terminated", "stopped", "behavior_probability"
@@ -79,7 +79,9 @@ class Episodes:
     @property
     def mask(self) -> Bool[Array, " T"]:
         """Which entries are steps, and not padding."""
-        return namespace(self).arange(self.capacity) < self.boundaries[-1]
+        return (
+            namespace(self).arange(self.capacity, dtype=self.boundaries.dtype) < self.boundaries[-1]
+        )
 
     @property
     def episode(self) -> Int[Array, " T"]:
@@ -88,6 +90,7 @@ class Episodes:
         return ends[:-1].cumsum(dtype=np.int32)
 
     @property
+    @promoting
     def step(self) -> Int[Array, " T"]:
         """Each step's place in its episode, from 0."""
         position = namespace(self).arange(self.capacity, dtype=np.int32)

@@ -49,9 +49,7 @@ def from_gymnasium(env: Any, discount: ArrayLike = 0.99, *, initial: ArrayLike =
     ends = ends.astype(bool) | np.isin(next_state, state[~kept])
     columns = [x[kept] for x in (state, action, next_state, probability, reward)]
     sizes = {"num_states": len(core.P), "num_actions": int(action.max()) + 1}
-    return MDP.from_edges(
-        *columns, discount=discount, initial=initial, terminated=ends[kept], **sizes
-    )
+    return MDP.from_edges(*(*columns, discount, initial, ends[kept]), **sizes)
 
 
 def _numbered(table: Any) -> Any:

@@ -73,11 +73,13 @@ class Weights:
         return divide(weight.sum() ** 2, (weight**2).sum())
 
     @property
+    @promoting
     def mean_weight(self) -> Float[Array, ""]:
         """The episodes' mean weight. Its expectation is 1 if the behavior covers the target."""
         return jnp.exp(self.episode_log_weight).sum() / self.started.sum()
 
     @property
+    @promoting
     def cut_off(self) -> Float[Array, ""]:
         """The target's estimated discounted chance of being cut off before the horizon.
 
