@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxoff as jo
-from jaxoff.estimators.rewards import outcome_rewards
+from jaxoff.estimators.rewards import depends_on_outcome, outcome_rewards
 from tests.helpers import random_tables, uniform
 
 KEY = jax.random.key(0)
@@ -86,8 +86,8 @@ def test_a_study_says_what_its_estimators_were_told(tmp_path):
 
 
 def test_rewards_that_depend_only_on_the_pair_are_known_as_means():
-    assert outcome_rewards(jo.envs.chain()) is None
-    assert outcome_rewards(jo.envs.gridworld(3)) is not None
+    assert not depends_on_outcome(jo.envs.chain())
+    assert depends_on_outcome(jo.envs.gridworld(3))
 
 
 @pytest.mark.parametrize(("unseen", "action"), [("pooled", 0), ("terminate", 1)])
@@ -103,3 +103,17 @@ def test_baseline_bootstrapping_follows_the_rule_for_unseen_pairs(unseen, action
     behavior, method = [[0.5, 0.5], [1 - 1e-9, 1e-9]], jo.methods.baseline_bootstrapping(1e9)
     result = jo.study(KEY, mdp, behavior, behavior, 200, 4, estimator=method, unseen=unseen)
     assert (abs(result.errors).max() > 1e-9) == (unseen == "terminate")
+
+
+def test_at_discount_0_an_estimate_takes_the_rewards_that_its_stopped_steps_show():
+    counts = jo.sample_counts(KEY, coin([1, 2], 0), [0] * 3, 101)
+    model = jo.estimate(counts, 0, np.broadcast_to([0, 1, -1], (3, 1, 3)))
+    assert model.reward[0, 0] == pytest.approx(float(counts.stopped.sum[0, 0]) / 101)
+
+
+def test_a_file_that_was_told_the_means_is_not_resumed_with_other_knowledge(tmp_path):
+    problem, path = (KEY, coin([1, 2], 1), [0] * 3, [0] * 3, 100), tmp_path / "study.jsonl"
+    jo.study(*problem, output=path)
+    path.write_text(path.read_text().replace('"outcome_reward":true,', ""))
+    with pytest.raises(ValueError, match="told each pair's mean reward"):
+        jo.study(*problem, output=path)

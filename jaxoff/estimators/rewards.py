@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
@@ -22,47 +23,62 @@ class OutcomeRewards:
         arrival: What entering each state usually pays, without and with termination.
         link: The (state, termination, successor) that pay otherwise, as increasing flat indices.
         extra: How much more each action is paid on them.
+        noisy: Whether some outcomes differ in their reward alone.
     """
 
     arrival: Float[Array, "2 S"]
     link: Int[Array, " L"]
     extra: Float[Array, "L A"]
+    noisy: bool = jax.tree.static()
 
 
 Table = OutcomeRewards | Float[Array, "S A S"]
 
 
-def outcome_rewards(mdp: MDP) -> OutcomeRewards | None:
-    """Read a concrete model's rewards, or return None if they depend only on the pair."""
+def depends_on_outcome(mdp: MDP) -> bool:
+    """Tell whether the outcomes of some pair of a concrete model pay differently."""
+    mdp = mdp.unshared()
     if mdp.cell_reward is None:
-        return None
+        return False
+    paid, layout = np.where(mdp.probability > 0, mdp.cell_reward, -np.inf), mdp.layout
+    return bool(((paid < layout.per_cell(layout.per_pair(paid, "max"))) & (paid > -np.inf)).any())
+
+
+def outcome_rewards(mdp: MDP) -> OutcomeRewards:
+    """Read a concrete model's rewards."""
     mdp = mdp.unshared()
     layout, (size, actions), kept = mdp.layout, mdp.available.shape, mdp.probability > 0
-    paid, pair = (layout.per_cell(mdp.pair_reward) + mdp.cell_reward)[kept], layout.cell_pair[kept]
-    if (paid == _midrange(paid, pair, mdp.available.size)[pair]).all():
-        return None
+    paid = (layout.per_cell(mdp.pair_reward) + mdp.cell_reward)[kept]
     successor = layout.next_state[kept]
-    final = mdp.terminal[successor]
-    ended = layout.terminated[kept] | final
-    usual = np.nan_to_num(_midrange(paid, ended.astype(int), 2)[0])
     # Entering a terminal state ends the episode, whether or not an estimate marks it so.
-    entry = np.append(ended * size + successor, successor[final])
-    paid, pair = np.append(paid, paid[final]), np.append(pair, pair[final])
-    arrival = np.nan_to_num(_midrange(paid, entry, 2 * size).reshape(2, size), nan=usual)
+    final = mdp.terminal[successor]
+    entry = (layout.terminated[kept] | final) * size + successor
+    going_on, ending = arrival = _midrange(paid, entry, 2 * size).reshape(2, size)
+    usual = 0 if np.isnan(going_on).all() else np.nanmin(going_on) / 2 + np.nanmax(going_on) / 2
+    going_on[mdp.terminal] = ending[mdp.terminal]
+    arrival = np.nan_to_num(arrival, nan=usual)
+    extra = paid - arrival.ravel()[entry]
+    if not extra.any():
+        return OutcomeRewards(arrival, np.zeros(0, np.int64), np.zeros((0, actions)), False)
 
     # Only those links are listed on which some action's outcome is paid otherwise.
-    extra, links = paid - arrival.ravel()[entry], pair // actions * np.int64(2 * size) + entry
+    pair, entry = layout.cell_pair[kept], np.append(entry, successor[final])
+    pair, extra = np.append(pair, pair[final]), np.append(extra, extra[final])
+    links = pair // actions * np.int64(2 * size) + entry
     link = np.unique(links[extra != 0])
     listed = np.isin(links, link)
     place = np.searchsorted(link, links[listed]) * actions + pair[listed] % actions
-    extra = np.nan_to_num(_midrange(extra[listed], place, len(link) * actions))
-    return OutcomeRewards(arrival, link, extra.reshape(-1, actions))
+    table = np.nan_to_num(_midrange(extra[listed], place, len(link) * actions))
+    noisy = bool((table[place] != extra[listed]).any())
+    return OutcomeRewards(arrival, link, table.reshape(-1, actions), noisy)
 
 
 def _midrange(x: Float[np.ndarray, " E"], group: Int[np.ndarray, " E"], size: int) -> np.ndarray:
     """Return the middle of each group's values, which says nothing of their probabilities."""
-    low, high = (scatter(np.full(size, np.nan), group, x, "set") for _ in range(2))
-    return scatter(low, group, x, "min") / 2 + scatter(high, group, x, "max") / 2
+    some = scatter(np.full(size, np.nan), group, x, "set")
+    others = np.flatnonzero(x != some[group])
+    low, high = (scatter(some, group[others], x[others], end) for end in ("min", "max"))
+    return low / 2 + high / 2
 
 
 def paying(mdp: MDP, counts: Counts, table: Table) -> MDP:
@@ -73,7 +89,7 @@ def paying(mdp: MDP, counts: Counts, table: Table) -> MDP:
     added = (0, 0), (0, layout.terminated.shape[1] - counts.cells.count.shape[1])
     ends = jnp.pad(counts.layout.terminated, added)
     cell_reward = _reward(table, state, action, layout.next_state, ends)
-    if isinstance(table, OutcomeRewards):
+    if isinstance(table, OutcomeRewards) and table.noisy:
         # Outcomes that differ in reward alone share a cell, whose steps show how often each came.
         count, total = jnp.pad(counts.cells.count, added), jnp.pad(counts.cells.sum, added)
         cell_reward = jnp.where(count > 0, divide(total, count), cell_reward)
@@ -86,10 +102,12 @@ def paying(mdp: MDP, counts: Counts, table: Table) -> MDP:
             zip(shared.probability, shared.terminated, strict=True)
         ):
             borrowed += shared.weight[..., index] * _mean_under(table, law, ends)
-    # At discount 0 every sampled step is stopped. Its reward is then all that it shows.
-    blind = (mdp.discount == 0) & (counts.outcomes == 0) & (counts.stopped.count > 0)
-    pair_reward = jnp.where(blind, divide(counts.stopped.sum, counts.stopped.count), borrowed)
-    cell_reward = jnp.where(layout.per_cell(blind), 0, cell_reward)
+    pair_reward = borrowed
+    if not isinstance(table, OutcomeRewards):
+        # At discount 0 every sampled step is stopped. Its reward is then all that it shows.
+        hidden = (mdp.discount == 0) & (counts.outcomes == 0) & (counts.stopped.count > 0)
+        pair_reward = jnp.where(hidden, counts.stopped.mean, borrowed)
+        cell_reward = jnp.where(layout.per_cell(hidden), 0, cell_reward)
     return dataclasses.replace(mdp, pair_reward=pair_reward, cell_reward=cell_reward)
 
 

@@ -125,10 +125,9 @@ def study(
             return resumed(
                 Path(output), describe(key, request, task), compute, complete, num_datasets
             )
-        knowledge = told(estimate_reward, task.outcome_reward is not None, estimate_initial)
         parts = compute(range(num_datasets))
         first = next(parts)
-        return assemble(complete(first), knowledge, joined([first, *parts])._asdict())
+        return assemble(complete(first), told(task.settings), joined([first, *parts])._asdict())
 
 
 def _free_key(key: PRNGKeyArray) -> PRNGKeyArray:

@@ -49,7 +49,7 @@ def load_study(path: str | os.PathLike[str]) -> Study:
         stored = _read(Path(path), file)
     if stored is None or not stored.parts:
         raise ValueError(f"{path} holds no finished dataset yet")
-    return assemble(stored.head, _told(stored.settings), joined(stored.parts)._asdict())
+    return assemble(stored.head, told(stored.settings), joined(stored.parts)._asdict())
 
 
 def describe(key: PRNGKeyArray, request: Request, task: Task) -> dict[str, Any]:
@@ -64,12 +64,7 @@ def describe(key: PRNGKeyArray, request: Request, task: Task) -> dict[str, Any]:
         "discount": float(mdp.discount),
         "behavior": _digest(request.behavior),
         "target": _digest(task.target),
-        "unseen": task.unseen,
-        "estimate_reward": task.reward is None and task.outcome_reward is None,
-        **({} if task.outcome_reward is None else {"outcome_reward": True}),
-        "estimate_initial": task.initial is None,
-        "horizon": task.horizon,
-        "step_limit": task.step_limit,
+        **task.settings,
     }
 
 
@@ -107,12 +102,7 @@ def resumed(
             parts.append(part)
             done += len(part.estimates)
     scores = jax.tree.map(lambda x: x[:num_datasets], joined(parts))
-    return assemble(head, _told(settings), scores._asdict())
-
-
-def _told(settings: dict[str, Any]) -> dict[str, str]:
-    names = "estimate_reward", "outcome_reward", "estimate_initial"
-    return told(*(bool(settings.get(name)) for name in names))
+    return assemble(head, told(settings), scores._asdict())
 
 
 @contextlib.contextmanager
@@ -152,7 +142,7 @@ def _check_same(
 ) -> None:
     asked = settings | {"num_episodes": head.num_episodes, "estimator": head.estimator}
     found = stored.settings | stored.head._asdict()
-    if asked.get("outcome_reward") and _told(found) == _told(asked | {"outcome_reward": False}):
+    if asked.get("outcome_reward") and told(found) == told(asked | {"outcome_reward": False}):
         raise ValueError(
             f"{path} holds a study that was told each pair's mean reward, and this one is told "
             "each outcome's; use another output (load_study still reads this one)"

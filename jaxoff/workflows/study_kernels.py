@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +16,7 @@ from jaxoff.data.arrays import Array, kernel, pytree
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
-from jaxoff.estimators.rewards import OutcomeRewards, outcome_rewards
+from jaxoff.estimators.rewards import OutcomeRewards, depends_on_outcome, outcome_rewards
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.methods.method import Dataset, Method
 from jaxoff.sampling import bits, counts, walking
@@ -52,6 +52,18 @@ class Task:
     horizon: int | None = jax.tree.static()
     step_limit: int | None = jax.tree.static()
 
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The options, as a study's file keeps them."""
+        return {
+            "unseen": self.unseen,
+            "estimate_reward": self.reward is None and self.outcome_reward is None,
+            **({} if self.outcome_reward is None else {"outcome_reward": True}),
+            "estimate_initial": self.initial is None,
+            "horizon": self.horizon,
+            "step_limit": self.step_limit,
+        }
+
 
 class Scores(NamedTuple):
     """The per-dataset fields of `Study`, with the methods on the last axis.
@@ -80,15 +92,16 @@ def make_task(
     horizon = checks.limit("horizon", horizon)
     truth, states = evaluated(_truth, mdp, target, horizon, "target")
     needed = (np.asarray(states) > 0)[:, None] & (target > 0)
-    by_outcome = outcome_rewards(mdp) if known_reward else None
+    by_outcome = known_reward and depends_on_outcome(mdp)
     return Task(
         mdp=mdp,
         legend=request.legend,
         target=target,
         truth=np.asarray(truth),
         needed=needed,
-        reward=mdp.reward if known_reward and by_outcome is None else None,
-        outcome_reward=by_outcome,
+        reward=mdp.reward if known_reward and not by_outcome else None,
+        # At discount 0 no step shows its outcome, so only its reward tells what the pair pays.
+        outcome_reward=outcome_rewards(mdp) if by_outcome and mdp.discount > 0 else None,
         initial=mdp.initial if known_initial else None,
         unseen=unseen,
         horizon=horizon,

@@ -219,12 +219,14 @@ class Head(NamedTuple):
     optimum: float | None = None
 
 
-def told(estimate_reward: bool, outcome_reward: bool, estimate_initial: bool) -> dict[str, str]:
-    """Describe what a study's estimators were told."""
-    reward = "known for each outcome" if outcome_reward else "mean known for each pair"
+def told(settings: Mapping[str, Any]) -> dict[str, str]:
+    """Describe what the estimators of a study with these settings were told."""
+    known = (
+        "known for each outcome" if settings.get("outcome_reward") else "mean known for each pair"
+    )
     return {
-        "reward": "estimated" if estimate_reward else reward,
-        "initial": "estimated" if estimate_initial else "known",
+        "reward": "estimated" if settings["estimate_reward"] else known,
+        "initial": "estimated" if settings["estimate_initial"] else "known",
     }
 
 
