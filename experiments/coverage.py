@@ -14,9 +14,9 @@ import numpy as np
 
 import jaxoff as jo
 from experiments.output import save
-from jaxoff.workflows.evaluate.assessment import LOGGED, assess
+from jaxoff.workflows.shared.assessment import LOGGED, assess
 from jaxoff.workflows.shared.blocks import select
-from jaxoff.workflows.shared.text import text_table
+from jaxoff.workflows.shared.result import text_table
 
 Change = Callable[[jo.Episodes, np.random.Generator], jo.Episodes]
 Measured = tuple[float, np.ndarray]  # The truth, and each dataset's estimate, lower and upper end.

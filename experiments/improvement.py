@@ -22,11 +22,11 @@ from jaxoff.decisions.holdout import shows_gain
 from jaxoff.intervals.assembly import Spread, assemble
 from jaxoff.intervals.fits import fit
 from jaxoff.intervals.problem import pose
-from jaxoff.workflows.evaluate.assessment import assess
 from jaxoff.workflows.improve.advice import NAME, advise
 from jaxoff.workflows.improve.splitting import split
+from jaxoff.workflows.shared.assessment import assess
 from jaxoff.workflows.shared.blocks import select
-from jaxoff.workflows.shared.text import text_table
+from jaxoff.workflows.shared.result import text_table
 
 MAX_WALKED, THRESHOLDS = 100_000, (3, 10, 30)
 DEFAULT, PROPOSAL = "default", "default, untested"

@@ -12,7 +12,7 @@ import jax
 import numpy as np
 
 import jaxoff as jo
-from jaxoff.workflows.shared.text import text_table
+from jaxoff.workflows.shared.result import text_table
 
 MOST_STEPS = 3_000_000  # A plan with more steps than this is reported, but not carried out.
 

@@ -13,7 +13,7 @@ KERNELS = (
     "solvers sampling estimators robust bounds derivatives importance intervals certificates "
     "decisions planning methods"
 )
-LAYERS = ["data extras", KERNELS, "logs envs", "workflows", f"plot cli __main__ {API}"]
+LAYERS = ["runtime", "data extras", KERNELS, "logs envs", "workflows", f"plot cli __main__ {API}"]
 LAYER = {name: index for index, names in enumerate(LAYERS) for name in names.split()}
 
 

@@ -20,7 +20,7 @@ os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
 def main() -> None:
     import jax
 
-    from jaxoff.data.cores import num_cores
+    from jaxoff.runtime import num_cores
 
     known = sorted(path.stem[6:] for path in Path(__file__).parent.glob("bench_*.py"))
     if unknown := set(sys.argv[1:]) - set(known):

@@ -8,7 +8,7 @@ import scipy.sparse.linalg
 import jaxoff as jo
 from experiments.benchmarks.timing import compare
 from jaxoff.intervals import resampling
-from jaxoff.workflows.evaluate.assessment import assess
+from jaxoff.workflows.shared.assessment import assess
 
 RESAMPLES = 1000
 

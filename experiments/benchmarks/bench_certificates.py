@@ -8,7 +8,7 @@ import numpy as np
 import jaxoff as jo
 from experiments.benchmarks import timing
 from experiments.certificates import models
-from jaxoff.workflows.evaluate.certify import certify
+from jaxoff.workflows.shared.certify import certify
 
 
 def rows() -> Iterator[timing.Row]:

@@ -1,12 +1,12 @@
 """The results of Karabag and Topcu (2023), with explicit constants. See docs/paper.md."""
 
-from jaxoff.bounds.favored import (
+from jaxoff.bounds.estimators import (
     favored_crossover,
     favored_mse,
     favored_mse_bound,
     favored_threshold,
+    figure_one_mean,
 )
-from jaxoff.bounds.figure_one import figure_one_mean
 from jaxoff.bounds.from_data import certified_accuracy, occupancy_lower_bound, plug_in_accuracy
 from jaxoff.bounds.lemmas import (
     episodes_for_samples,
@@ -18,7 +18,7 @@ from jaxoff.bounds.lemmas import (
 )
 from jaxoff.bounds.recipes import Requirement, needed_pairs
 from jaxoff.bounds.theorem import accuracy, required_episodes, requirement
-from jaxoff.robust.radius import l1_radius
+from jaxoff.robust.confidence import l1_radius
 
 __all__ = [
     "Requirement",

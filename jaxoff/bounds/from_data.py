@@ -7,20 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.bounds.inputs import Constants, amount, in_float64, log_inverse
+from jaxoff.bounds.lemmas import Constants, amount, in_float64, log_inverse
 from jaxoff.bounds.recipes import Coverage, accuracy_of
 from jaxoff.bounds.theorem import BETAS, accuracy, check_recipe, from_occupancy, measures
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, namespace, promoting
-from jaxoff.data.checks import number, scalar
+from jaxoff.data.checks import number, read_probabilities, scalar
 from jaxoff.data.counts import Counts, frequencies
-from jaxoff.data.policy import read_probabilities
 from jaxoff.estimators.model import estimate
-from jaxoff.estimators.rows import sample_mean
-from jaxoff.robust.confidence import confidence_set
+from jaxoff.estimators.transitions import sample_mean
+from jaxoff.robust.confidence import confidence_set, l1_radius
 from jaxoff.robust.iteration import evaluate
 from jaxoff.robust.l1 import L1Ball
-from jaxoff.robust.radius import l1_radius
+from jaxoff.runtime import Array, ArrayLike, cast, divide, kernel, namespace, promoting
 
 MAX_WORK = 2**24  # States x cells: the certified route solves one robust model for each state.
 _BLOCK_CELLS = 2**16

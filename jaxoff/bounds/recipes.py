@@ -8,12 +8,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.bounds import lemmas
-from jaxoff.bounds.inputs import Constants, amount
-from jaxoff.data.arrays import Array, ArrayLike, kernel, namespace, promoting, pytree
-from jaxoff.data.bisection import bisect
+from jaxoff.bounds.lemmas import Constants, amount
 from jaxoff.data.checks import number, one_of, scalar
-from jaxoff.estimators.rows import Estimator
-from jaxoff.solvers.visits import Visits
+from jaxoff.estimators.transitions import Estimator
+from jaxoff.runtime import Array, ArrayLike, bisect, kernel, namespace, promoting, pytree
+from jaxoff.solvers.evaluation import Visits
 
 _BLOCK_CELLS = 2**20
 

@@ -7,19 +7,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.bounds.inputs import Constants, check_estimator, in_float64
+from jaxoff.bounds.lemmas import Constants, check_estimator, in_float64
 from jaxoff.bounds.recipes import Coverage, Requirement, accuracy_of, episodes_for
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, namespace, promoting
-from jaxoff.data.checks import number, one_of, scalar
+from jaxoff.data.checks import number, one_of, read_probabilities, scalar
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.data.policy import read_probabilities
-from jaxoff.estimators.rows import Estimator, sample_mean
+from jaxoff.estimators.transitions import Estimator, sample_mean
+from jaxoff.runtime import Array, ArrayLike, concrete, kernel, namespace, promoting
 from jaxoff.solvers.backup import ending_probability, on_device
 from jaxoff.solvers.chain import induce
-from jaxoff.solvers.evaluation import occupancy
+from jaxoff.solvers.evaluation import Visits, occupancy, visits
 from jaxoff.solvers.reach import reachable
-from jaxoff.solvers.visits import Visits, visits
 
 BETAS = np.linspace(0, 1, 101)
 _EXACT_STATES = 4096  # Return probabilities cost a solve per state; beyond this they are bounded.

@@ -11,13 +11,11 @@ import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from jaxoff.certificates import parts
-from jaxoff.certificates.contradictions import counts_in_range, episodes_in_range
-from jaxoff.certificates.question import ask
+from jaxoff.certificates.question import ask, counts_in_range, episodes_in_range
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, promoting
-from jaxoff.data.counts import Counts, check_counts
+from jaxoff.data.counts import Counts, check_counts, merge
 from jaxoff.data.episodes import Episodes, check_episodes
-from jaxoff.data.merging import merge
+from jaxoff.runtime import Array, ArrayLike, promoting
 from jaxoff.sampling.bits import check_key
 
 LowerUpper: TypeAlias = tuple[Float[Array, ""], Float[Array, ""]]

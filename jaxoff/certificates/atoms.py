@@ -11,9 +11,9 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.certificates.question import SIGNS, Question
-from jaxoff.data.arrays import Array, cast, concrete, divide, lookup, namespace, pytree, scatter
 from jaxoff.data.counts import Counts, Tally
-from jaxoff.data.tuning import rounded_up
+from jaxoff.runtime import Array, cast, concrete, divide, lookup, namespace, pytree, scatter
+from jaxoff.runtime.tuning import rounded_up
 
 
 @pytree

@@ -8,19 +8,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
 
+from jaxoff.certificates.all_pairs import choose_stakes, joint_gap
 from jaxoff.certificates.atoms import SIDES, Atoms, both_sides
-from jaxoff.certificates.kl import TOLERANCE, Box, pairwise_box
-from jaxoff.certificates.pilot import choose_stakes
-from jaxoff.certificates.product import joint_gap
-from jaxoff.certificates.propensities import refuted
+from jaxoff.certificates.by_pair import TOLERANCE, Box, pairwise_box
 from jaxoff.certificates.question import Question
-from jaxoff.certificates.returns import betting_gaps, weighed
-from jaxoff.data.arrays import Array, cast, concrete, kernel, namespace, scatter
+from jaxoff.certificates.returns import betting_gaps, refuted, weighed
 from jaxoff.data.counts import Counts
 from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.tally import count_cells, recount
 from jaxoff.importance.weights import Weights
+from jaxoff.runtime import Array, cast, concrete, kernel, namespace, scatter
 
 PILOT_SHARE = 0.15
 BOX_SHARE = 0.2  # Of the risk that betting leaves, for the pairwise part beside the joint one.

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from jaxoff.cli import evaluate, improve, plan, study
-from jaxoff.workflows.interrupts import interruptible
+from jaxoff.runtime.interrupts import interruptible
 from jaxoff.workflows.shared.files import STDOUT, same_file
 
 # Each has `add_arguments(parser)`, and `run(args)`, which returns a result with `to_dict`.

@@ -88,7 +88,7 @@ def _environment(name: str, size: int | None, discount: float | None) -> "jo.MDP
 def _policy(text: str, mdp: "jo.MDP", env: str) -> Any:
     import numpy as np
 
-    from jaxoff.data.policy import uniform
+    from jaxoff.data.checks import uniform
 
     if text.lower().endswith(".npy"):
         try:

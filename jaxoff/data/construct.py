@@ -6,7 +6,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import (
+from jaxoff.data.layout import MAX_CELLS, Layout, pack
+from jaxoff.runtime import (
     Array,
     ArrayLike,
     cast,
@@ -18,7 +19,6 @@ from jaxoff.data.arrays import (
     scatter,
     sort_order,
 )
-from jaxoff.data.layout import MAX_CELLS, Layout, pack
 
 
 class Edges(NamedTuple):

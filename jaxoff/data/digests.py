@@ -9,9 +9,9 @@ from typing import TypeAlias
 import numpy as np
 from jaxtyping import Float, Int, UInt32
 
-from jaxoff.data.arrays import Array, concrete, fetched, lookup, namespace, scatter, sort_order
-from jaxoff.data.distinct import blocks
 from jaxoff.data.episodes import Episodes, cluster_of
+from jaxoff.runtime import Array, concrete, fetched, lookup, namespace, scatter, sort_order
+from jaxoff.runtime.distinct import blocks
 
 Words: TypeAlias = UInt32[Array, "2 N"]
 _SALT = 0x6A61786F, 0x66662D31  # A constant of our own: "jaxoff-1".

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, lookup, namespace, promoting, pytree, run_starts, scatter
+from jaxoff.runtime import Array, lookup, namespace, promoting, pytree, run_starts, scatter
 
 _PER_STEP = (
     "state", "action", "reward", "next_state", "terminated", "stopped", "behavior_probability"

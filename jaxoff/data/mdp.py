@@ -9,7 +9,8 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks, construct
-from jaxoff.data.arrays import (
+from jaxoff.data.layout import MAX_CELLS, Layout, pack
+from jaxoff.runtime import (
     Array,
     ArrayLike,
     concrete,
@@ -20,7 +21,6 @@ from jaxoff.data.arrays import (
     promoting,
     pytree,
 )
-from jaxoff.data.layout import MAX_CELLS, Layout, pack
 
 
 @pytree

@@ -7,10 +7,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, promoting
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.tally import count_steps
+from jaxoff.runtime import Array, ArrayLike, cast, namespace, promoting
 
 Autoreset: TypeAlias = Literal["same_step", "next_step"]
 

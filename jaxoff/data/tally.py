@@ -9,7 +9,10 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import (
+from jaxoff.data.counts import Counts, Tally
+from jaxoff.data.episodes import Episodes, check_episodes
+from jaxoff.data.layout import Layout, lay_out, lay_out_in_blocks, num_outcomes
+from jaxoff.runtime import (
     Array,
     ArrayLike,
     cast,
@@ -20,11 +23,7 @@ from jaxoff.data.arrays import (
     promoting,
     scatter,
 )
-from jaxoff.data.cells import lay_out, lay_out_in_blocks, num_outcomes
-from jaxoff.data.counts import Counts, Tally
-from jaxoff.data.distinct import blocks
-from jaxoff.data.episodes import Episodes, check_episodes
-from jaxoff.data.layout import Layout
+from jaxoff.runtime.distinct import blocks
 
 
 @promoting

@@ -1,9 +1,8 @@
 """Kernels that choose a policy from counts. `jo.improve` also tests its choice on held-out data."""
 
-from jaxoff.decisions.bootstrapping import baseline_bootstrapping
 from jaxoff.decisions.iteration import Choice
-from jaxoff.decisions.penalty import lower_bound_penalty
 from jaxoff.decisions.proposal import Proposal, propose
+from jaxoff.decisions.published import baseline_bootstrapping, lower_bound_penalty
 
 __all__ = [
     "Choice",

@@ -3,11 +3,11 @@
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, pytree
-from jaxoff.data.cells import successor_values
 from jaxoff.data.counts import Counts, Tally, frequencies
+from jaxoff.data.layout import successor_values
 from jaxoff.data.mdp import MDP
 from jaxoff.intervals.slopes import linearise
+from jaxoff.runtime import Array, divide, pytree
 
 
 def informative_steps(counts: Counts, discount: Array) -> Float[Array, "S A"]:

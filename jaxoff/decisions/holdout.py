@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, namespace
 from jaxoff.data.episodes import Episodes
 from jaxoff.intervals.assembly import Interval, assemble, sandwich
 from jaxoff.intervals.clusters import Weights, locate, scores
 from jaxoff.intervals.fits import Fit, Linear, fit
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.ranges import episode_returns, step_discount
+from jaxoff.runtime import Array, namespace
 
 HELD_OUT = 2  # The role of an episode that scores. Roles 0 and 1 are the folds that fit.
 

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, pytree
 from jaxoff.data.mdp import MDP
+from jaxoff.runtime import Array, pytree
 from jaxoff.solvers.backup import lookahead
 from jaxoff.solvers.chain import induce
-from jaxoff.solvers.quantity import from_start, solved_values
+from jaxoff.solvers.checked import from_start, solved_values
 
 # Takes action values to the best permitted policy, and what each state is charged for it.
 Respond = Callable[[Float[Array, "S A"]], tuple[Float[Array, "S A"], Float[Array, " S"]]]

@@ -6,8 +6,7 @@ from jaxoff.derivatives.asymptotics import (
     asymptotic_variance,
     variance_by_pair,
 )
-from jaxoff.derivatives.factored import TransitionGradient
-from jaxoff.derivatives.gradient import Sensitivity
+from jaxoff.derivatives.gradient import Sensitivity, TransitionGradient
 from jaxoff.derivatives.hessian import hessian_product
 from jaxoff.derivatives.search import Search, error_budget, worst_model
 

@@ -13,13 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, divide, promoting, pytree
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.derivatives.outcomes import cell_returns, outcome_variance
+from jaxoff.estimators.moments import cell_returns, outcome_variance
+from jaxoff.runtime import Array, ArrayLike, divide, promoting, pytree
 from jaxoff.solvers.chain import induce
+from jaxoff.solvers.checked import Quantity, computed, from_start, solved_values
 from jaxoff.solvers.evaluation import occupancy
-from jaxoff.solvers.linear import resolvent
-from jaxoff.solvers.quantity import Quantity, computed, from_start, solved_values
+from jaxoff.solvers.linear.resolvent import resolvent
 from jaxoff.solvers.reach import reachable
 
 MAX_BIAS_STATES = 4096  # The bias reads an S x S inverse.

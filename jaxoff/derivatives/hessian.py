@@ -4,15 +4,14 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, promoting
 from jaxoff.data.mdp import MDP, check_like, check_model, with_discount
-from jaxoff.derivatives.factored import TransitionGradient
-from jaxoff.derivatives.gradient import model_gradient
-from jaxoff.derivatives.outcomes import cell_returns
+from jaxoff.derivatives.gradient import TransitionGradient, model_gradient
+from jaxoff.estimators.moments import cell_returns
+from jaxoff.runtime import Array, ArrayLike, cast, promoting
 from jaxoff.solvers.backup import lookahead
 from jaxoff.solvers.chain import induce
-from jaxoff.solvers.linear import resolvent
-from jaxoff.solvers.quantity import computed
+from jaxoff.solvers.checked import computed
+from jaxoff.solvers.linear.resolvent import resolvent
 
 
 @promoting

@@ -8,15 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, promoting, pytree
-from jaxoff.data.bisection import bisect
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, Background
 from jaxoff.robust.l1 import l1_ball
+from jaxoff.runtime import Array, ArrayLike, bisect, cast, divide, kernel, promoting, pytree
 from jaxoff.solvers.backup import ending_probability
 from jaxoff.solvers.chain import induce
+from jaxoff.solvers.checked import computed, solved_values
 from jaxoff.solvers.evaluation import occupancy, value
-from jaxoff.solvers.quantity import computed, solved_values
 
 if TYPE_CHECKING:
     import optax

@@ -1,7 +1,6 @@
 """Ready-made models."""
 
-from jaxoff.envs.gymnasium import from_gymnasium
-from jaxoff.envs.sepsis import icu_sepsis, icu_sepsis_expert
+from jaxoff.envs.published import from_gymnasium, icu_sepsis, icu_sepsis_expert
 from jaxoff.envs.synthetic import chain, figure_one, garnet, gridworld, riverswim
 
 __all__ = [

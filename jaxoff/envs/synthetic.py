@@ -7,9 +7,9 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import ArrayLike, namespace, promoting
 from jaxoff.data.layout import Layout, check_cells
 from jaxoff.data.mdp import MDP
+from jaxoff.runtime import ArrayLike, namespace, promoting
 
 
 @promoting

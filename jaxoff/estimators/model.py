@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, promoting
 from jaxoff.data.counts import Counts, as_floats, check_counts
 from jaxoff.data.mdp import MDP, Background
 from jaxoff.estimators.rewards import OutcomeRewards, Table, paying
-from jaxoff.estimators.rows import Estimator, Rows, sample_mean
+from jaxoff.estimators.transitions import Estimator, Rows, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen, with_background
+from jaxoff.runtime import Array, ArrayLike, cast, divide, kernel, promoting
 
 
 @promoting

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, divide, lookup, pytree, scatter
 from jaxoff.data.counts import Counts
 from jaxoff.data.mdp import MDP
+from jaxoff.runtime import Array, divide, lookup, pytree, scatter
 
 
 @pytree

@@ -10,7 +10,10 @@ import numpy as np
 from jaxtyping import Bool, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import (
+from jaxoff.data.counts import Counts
+from jaxoff.data.episodes import Episodes, check_episodes, pairs
+from jaxoff.data.tally import count
+from jaxoff.runtime import (
     Array,
     lookup,
     namespace,
@@ -20,9 +23,6 @@ from jaxoff.data.arrays import (
     scatter,
     sort_order,
 )
-from jaxoff.data.counts import Counts
-from jaxoff.data.episodes import Episodes, check_episodes, pairs
-from jaxoff.data.tally import count
 
 
 @promoting

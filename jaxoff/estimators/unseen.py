@@ -11,9 +11,9 @@ from typing import Literal
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, divide, scatter
 from jaxoff.data.counts import Counts
 from jaxoff.data.mdp import MDP, Background, Pooled
+from jaxoff.runtime import Array, divide, scatter
 
 Unseen = Literal["pooled", "self_loop", "terminate"]
 Rule = Callable[[MDP, Counts, Float[Array, "S A"], Float[Array, "S A"]], MDP]

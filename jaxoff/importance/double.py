@@ -5,17 +5,17 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, lookup, promoting
 from jaxoff.data.episodes import cluster_of, pairs
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, check_like, with_discount
 from jaxoff.data.tally import find_cells, recount
 from jaxoff.estimators.model import estimate
-from jaxoff.importance.estimate import OVERFLOW, Estimate, average, checked
+from jaxoff.importance.estimators import OVERFLOW, Estimate, average, checked
 from jaxoff.importance.weights import Weights, read_initial
+from jaxoff.runtime import Array, ArrayLike, divide, kernel, lookup, promoting
 from jaxoff.solvers.backup import ending_probability, next_values
 from jaxoff.solvers.chain import induce, pull
-from jaxoff.solvers.quantity import solved_values
+from jaxoff.solvers.checked import solved_values
 
 Cells = tuple[Layout, Int[Array, " T"]]
 _FOLDS = 2

@@ -9,14 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, promoting, pytree
-from jaxoff.data.bisection import bisect
 from jaxoff.data.mdp import MDP
 from jaxoff.importance.weights import log_ratio
+from jaxoff.runtime import Array, ArrayLike, bisect, promoting, pytree
 from jaxoff.solvers.backup import next_values
 from jaxoff.solvers.chain import induce
-from jaxoff.solvers.linear import Resolvent, resolvent
-from jaxoff.solvers.quantity import computed, from_start
+from jaxoff.solvers.checked import computed, from_start
+from jaxoff.solvers.linear.resolvent import Resolvent, resolvent
 from jaxoff.solvers.reach import reachable, surely_ends
 
 MAX_GROWTH_STATES = 2048  # The rate takes one dense factorisation per bit.

@@ -1,4 +1,8 @@
-"""The likelihood ratios of episodes, in log space."""
+"""The likelihood ratios of episodes, in log space.
+
+Differences of one long running sum would pass each episode's rounding, and any infinity, on to
+all later ones. Here no number leaves its episode, and sums are pairwise.
+"""
 
 import dataclasses
 
@@ -8,9 +12,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import (
+from jaxoff.data.checks import read_probabilities
+from jaxoff.data.episodes import Episodes, check_episodes, pairs
+from jaxoff.runtime import (
     Array,
     ArrayLike,
+    anywhere,
     cast,
     divide,
     kernel,
@@ -19,9 +26,6 @@ from jaxoff.data.arrays import (
     promoting,
     pytree,
 )
-from jaxoff.data.episodes import Episodes, check_episodes, pairs
-from jaxoff.data.policy import read_probabilities
-from jaxoff.importance.segments import at_ends, running_sum
 
 _REFUTING = 16  # Honest stops give this much evidence against their rate under once in a million.
 
@@ -227,3 +231,23 @@ def relative(log_weight: Float[Array, " N"]) -> Float[Array, " N"]:
     """Return weights as shares of the largest, which cannot overflow or all vanish."""
     top = jax.lax.stop_gradient(log_weight.max())
     return jnp.exp(log_weight - jnp.where(top > -jnp.inf, top, 0))
+
+
+def running_sum(x: Float[Array, " T"], step: Int[Array, " T"]) -> Float[Array, " T"]:
+    """Add to each entry the `step` entries before it, in one pass per doubling of the reach."""
+
+    def double(level: Array, total: Array) -> Array:
+        reach = 1 << level
+
+        def add() -> Array:
+            return total + jnp.where(step >= reach, jnp.roll(total, reach), 0)
+
+        return jax.lax.cond(anywhere(step >= reach), add, lambda: total)
+
+    return jax.lax.fori_loop(0, (len(x) - 1).bit_length(), double, x)
+
+
+def at_ends(x: Float[Array, " T"], boundaries: Int[Array, " N+1"]) -> Float[Array, " N"]:
+    """Return each episode's last entry, or 0 if it has no step."""
+    last = lookup(x, jnp.maximum(boundaries[1:] - 1, 0))
+    return jnp.where(boundaries[1:] > boundaries[:-1], last, 0)

@@ -4,7 +4,6 @@ import jax
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, divide, namespace, pytree
 from jaxoff.intervals.clusters import Scores
 from jaxoff.intervals.fits import Fit, Linear
 from jaxoff.intervals.influence import (
@@ -17,6 +16,7 @@ from jaxoff.intervals.influence import (
 from jaxoff.intervals.missed import uncollapsed
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.student import normal_quantile, student_quantile
+from jaxoff.runtime import Array, divide, namespace, pytree
 
 
 @pytree

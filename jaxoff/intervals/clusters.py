@@ -5,7 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import (
+from jaxoff.data.episodes import Episodes, cluster_of
+from jaxoff.intervals.influence import Influence
+from jaxoff.intervals.problem import Problem
+from jaxoff.runtime import (
     Array,
     cast,
     divide,
@@ -18,9 +21,6 @@ from jaxoff.data.arrays import (
     scatter,
     sort_order,
 )
-from jaxoff.data.episodes import Episodes, cluster_of
-from jaxoff.intervals.influence import Influence
-from jaxoff.intervals.problem import Problem
 
 # A cluster that is too small to hold this share of a pair's steps is taken to hold one of them.
 _SMALL_SHARE = 0.05

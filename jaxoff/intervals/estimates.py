@@ -7,9 +7,8 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, fetched, namespace, promoting
+from jaxoff.data.checks import read_probabilities
 from jaxoff.data.episodes import Episodes
-from jaxoff.data.policy import read_probabilities
 from jaxoff.data.tally import count_cells
 from jaxoff.intervals.assembly import Interval, assemble, percentiles, sandwich
 from jaxoff.intervals.clusters import Weights, locate, scores
@@ -17,6 +16,7 @@ from jaxoff.intervals.fits import fit
 from jaxoff.intervals.problem import Problem, pose
 from jaxoff.intervals.ranges import episode_returns, step_discount
 from jaxoff.intervals.resampling import prepare, resample
+from jaxoff.runtime import Array, ArrayLike, concrete, fetched, namespace, promoting
 from jaxoff.solvers.evaluation import value
 
 

@@ -6,13 +6,13 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, concrete, fetched, namespace, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.intervals.influence import Influence, influence, typical_noise
 from jaxoff.intervals.loops import accidents, release
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.ranges import Ranges, ranges
 from jaxoff.intervals.slopes import Solved, linearise
+from jaxoff.runtime import Array, concrete, fetched, namespace, pytree
 
 
 @pytree

@@ -3,9 +3,9 @@
 import jax
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, lookup, namespace, pytree
 from jaxoff.intervals.problem import Problem, over_bins
 from jaxoff.intervals.slopes import Slopes, Solved
+from jaxoff.runtime import Array, divide, lookup, namespace, pytree
 
 
 @pytree

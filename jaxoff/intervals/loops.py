@@ -8,10 +8,10 @@ import dataclasses
 
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, fetched, kernel, namespace
 from jaxoff.data.counts import Counts
 from jaxoff.data.mdp import MDP
 from jaxoff.intervals.problem import Problem
+from jaxoff.runtime import Array, divide, fetched, kernel, namespace
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.reach import can_end, reachable

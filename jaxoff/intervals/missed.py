@@ -3,10 +3,10 @@
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, divide, namespace
 from jaxoff.intervals.fits import Fit
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.ranges import returns_in, successor_range
+from jaxoff.runtime import Array, divide, namespace
 
 # How much of the data's own reach is taken off the allowance for each kind of missed outcome.
 _FAMILIAR_FADE, _EXTREME_FADE = 0.5, 4

@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, fetched, namespace, pytree
 from jaxoff.data.counts import Counts, Tally, frequencies
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.model import estimate
+from jaxoff.runtime import Array, ArrayLike, cast, divide, fetched, namespace, pytree
 
 MAX_STAGE_VALUES = 2**28  # A finite horizon keeps one value for each step and state: 2 GB.
 T = TypeVar("T")

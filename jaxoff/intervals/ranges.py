@@ -3,12 +3,12 @@
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, lookup, namespace, pytree, scatter
-from jaxoff.data.cells import successor_values
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
+from jaxoff.data.layout import successor_values
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.slopes import Solved
+from jaxoff.runtime import Array, divide, lookup, namespace, pytree, scatter
 
 
 @pytree

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, divide, lookup, pytree, scatter
 from jaxoff.intervals.sums import Sums, stored
 from jaxoff.intervals.support import Support
-from jaxoff.solvers import dense, krylov
+from jaxoff.runtime import Array, divide, lookup, pytree, scatter
 from jaxoff.solvers.chain import Chain
-from jaxoff.solvers.linear import MAX_ROUNDING, eliminated, patience
+from jaxoff.solvers.linear import dense, krylov
+from jaxoff.solvers.linear.resolvent import MAX_ROUNDING, eliminated, patience
 
 # An iterative solve stops at this share of the residual that the point estimate's values leave.
 TOLERANCE = 1e-8
@@ -205,8 +205,8 @@ def _iterated(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[
     links = chains.links
     staying = links.total(lambda to, flow: flow * (to == links.group)[:, None], chains.flow)
     diagonal = jnp.maximum(1 - reached * staying, jnp.finfo(rhs.dtype).eps).ravel()
-    options = {"norm": krylov.max_norm, "tolerance": TOLERANCE, "budget": patience(len(rhs))}
-    found = krylov.solve(system, rhs.ravel(), diagonal=diagonal, **options)  # type: ignore[arg-type]
+    solve = functools.partial(krylov.solve, norm=krylov.max_norm, tolerance=TOLERANCE)
+    found = solve(system, rhs.ravel(), diagonal=diagonal, budget=patience(len(rhs)))
 
     def rescue(flow: Array, jump: Array, law: Array | None, rhs: Array, found: Array) -> Array:
         # A chain has a leading row for each state. Here those are empty, and every link spills.

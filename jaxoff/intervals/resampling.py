@@ -12,8 +12,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from jaxoff.data.arrays import Array, kernel, lookup, namespace, pytree, scatter
-from jaxoff.data.settings import on_cpu
 from jaxoff.intervals import refits
 from jaxoff.intervals.clusters import Steps
 from jaxoff.intervals.fits import Fit
@@ -21,6 +19,7 @@ from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.refits import Target
 from jaxoff.intervals.sums import roomy, stored
 from jaxoff.intervals.support import Support, outcomes, support
+from jaxoff.runtime import Array, kernel, lookup, namespace, on_cpu, pytree, scatter
 from jaxoff.sampling import bits
 
 _LANES = 16  # XLA's CPU scatters slow down tenfold on longer vectors.

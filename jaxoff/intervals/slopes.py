@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import Array, kernel, pytree
-from jaxoff.data.cells import successor_values
+from jaxoff.data.layout import successor_values
 from jaxoff.data.mdp import MDP
+from jaxoff.runtime import Array, kernel, pytree
 from jaxoff.solvers.backup import next_values, on_device
 from jaxoff.solvers.chain import induce, push
-from jaxoff.solvers.linear import resolvent
-from jaxoff.solvers.quantity import from_start
+from jaxoff.solvers.checked import from_start
+from jaxoff.solvers.linear.resolvent import resolvent
 
 
 @pytree

@@ -6,7 +6,7 @@ import statistics
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, namespace
+from jaxoff.runtime import Array, namespace
 
 _FREEDOM = 1 / np.linspace(1 / 128, 1, 128)
 

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, cast, concrete, lookup, namespace, pytree, scatter, sort_order
-from jaxoff.data.tuning import bucket
+from jaxoff.runtime import Array, cast, concrete, lookup, namespace, pytree, scatter, sort_order
+from jaxoff.runtime.tuning import bucket
 
 _WIDTHS, _SCATTER_COST = (1, 2, 4, 8), 3
 _FEW = 1024  # Up to this size, waste costs nothing beside a compilation.

@@ -3,11 +3,11 @@
 import numpy as np
 from jaxtyping import Bool, Int
 
-from jaxoff.data.arrays import Array, cast, concrete, lookup, namespace, possible, pytree, scatter
-from jaxoff.data.distinct import distinct
 from jaxoff.intervals.clusters import Steps
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.sums import Sums, roomy
+from jaxoff.runtime import Array, cast, concrete, lookup, namespace, possible, pytree, scatter
+from jaxoff.runtime.distinct import distinct
 
 
 @pytree

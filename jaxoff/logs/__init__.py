@@ -1,6 +1,6 @@
 """Reads logged episodes and policies: files, tables, datasets, rollouts and buffers."""
 
-from jaxoff.data.merging import empty_counts
+from jaxoff.data.counts import empty_counts
 from jaxoff.data.rollouts import count_rollout
 from jaxoff.logs.adapters import from_arrays, from_flashbax, from_minari, from_rollout
 from jaxoff.logs.log import Log

@@ -9,12 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import ArrayLike
 from jaxoff.data.rollouts import Autoreset, link, rollout_shape
 from jaxoff.logs.assembly import Ends, Rows, assemble
-from jaxoff.logs.labels import Coded
+from jaxoff.logs.labels import Coded, coded, components, leaves_of
 from jaxoff.logs.log import Log
-from jaxoff.logs.observations import coded, components, leaves_of
+from jaxoff.runtime import ArrayLike
 
 _BUFFER_ROLES = ("state", "action", "reward", "terminated", "truncated")
 _BUFFER_EXTRAS = ("final_state", "behavior_probability")

@@ -8,12 +8,12 @@ import numpy as np
 from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import run_starts, stable_order
-from jaxoff.data.distinct import distinct
 from jaxoff.data.episodes import Episodes
 from jaxoff.logs.clocks import skipped
 from jaxoff.logs.labels import Coded, Label, renumbered, unite
 from jaxoff.logs.log import Log, all_available
+from jaxoff.runtime import run_starts, stable_order
+from jaxoff.runtime.distinct import distinct
 
 Ends: TypeAlias = Literal["terminated", "truncated"] | None
 _CLOCK_FROM = 10**7  # Whole numbers this large are times, such as 20240131 or Unix seconds.

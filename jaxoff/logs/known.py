@@ -1,17 +1,18 @@
-"""Reads the rewards and the start distribution that a user gives, in a log's labels."""
+"""Reads what a user knows besides the log: rewards, the start, and the allowed actions."""
 
 import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.logs.policies import Policy, read_policies
+from jaxoff.logs.policies import Policy, read_policies, role_columns, role_labels
 from jaxoff.logs.reading import read
+from jaxoff.logs.sources import is_table, open_table
 
 
 class Inputs(NamedTuple):
@@ -104,3 +105,46 @@ def _table(log: Log, reward: Any) -> Float[np.ndarray, "S A"]:
     table, known = np.full(log.episodes.available.shape, np.nan), (state >= 0) & (action >= 0)
     table[state[known], action[known]] = given.ravel()[known]
     return table
+
+
+def read_allowed(
+    log: Log, allowed: Any, *, decimal: str | None = None, encoding: str | None = None
+) -> tuple[Log, Bool[np.ndarray, "S A"]]:
+    """Return the log, extended by the labels named, and the mask. Other states allow anything.
+
+    `allowed` is `{state: [action, ...]}`, or a table or file with a row for each allowed pair.
+    """
+    if is_table(allowed):
+        allowed = _from_table(log, allowed, decimal, encoding)
+    if not isinstance(allowed, Mapping):
+        raise TypeError(
+            "allowed must be {state: [action, ...]}, or a table with the columns state and action"
+        )
+    for state, actions in allowed.items():
+        if not isinstance(actions, list | set | frozenset | range | np.ndarray) or not len(actions):
+            raise ValueError(
+                f"allowed gives state {state!r} {actions!r}; expected a list of actions"
+            )
+    if not allowed:
+        return log, log.episodes.available
+    distinct = {state: dict.fromkeys(actions) for state, actions in allowed.items()}
+    shares = {state: dict.fromkeys(x, 1 / len(x)) for state, x in distinct.items()}
+    log, [listed] = read_policies(log, [shares])
+    return log, ((listed.probabilities > 0) | listed.omitted[:, None]) & log.episodes.available
+
+
+def _from_table(
+    log: Log, source: Any, decimal: str | None, encoding: str | None
+) -> dict[Label, list[Label]]:
+    wanted = ["state", "action", *(name for names in log.columns.values() for name in names)]
+    with open_table(source, "allowed", wanted, decimal, encoding) as table:
+        if table.is_empty():
+            raise ValueError(f"{table.name} has no rows")
+        states, actions = (
+            role_labels(table, role_columns(table, role, log.columns.get(role, ())), labels)
+            for role, labels in (("state", log.states), ("action", log.actions))
+        )
+    allowed: dict[Label, list[Label]] = {}
+    for state, action in zip(states.codes.tolist(), actions.codes.tolist(), strict=True):
+        allowed.setdefault(states.labels[state], []).append(actions.labels[action])
+    return allowed

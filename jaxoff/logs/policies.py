@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import divide
 from jaxoff.logs.labels import Coded, Label, combine, encode, loosely, match, plain, spelling
 from jaxoff.logs.log import Log
 from jaxoff.logs.sources import is_table, open_table
 from jaxoff.logs.table import Table
+from jaxoff.runtime import divide
 
 _ROUNDING = 1e-3  # Three times 0.3333 is a distribution that someone typed.
 

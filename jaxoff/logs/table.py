@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Shaped
 
-from jaxoff.data.distinct import distinct, take
 from jaxoff.logs import labels
 from jaxoff.logs.labels import Coded
 from jaxoff.logs.text import NUMBER_PATTERNS, Body, folded
+from jaxoff.runtime.distinct import distinct, take
 
 _INTEGERS = {u + size + "INT" for u in ("", "U") for size in ("TINY", "SMALL", "BIG")}
 _INTEGERS |= {"INTEGER", "UINTEGER"}

@@ -1,10 +1,19 @@
-"""The approximate interval of `jo.evaluate`, for a study to measure."""
+"""Methods that give an interval, whose coverage and width a study measures."""
 
 import functools
+from typing import Literal
 
+import numpy as np
+
+from jaxoff.certificates import parts
+from jaxoff.certificates.question import ask, counts_in_range
 from jaxoff.data import checks
 from jaxoff.intervals import estimates
-from jaxoff.methods.method import Dataset, Method, Outcome
+from jaxoff.methods.method import Dataset, Method, Outcome, model_based
+from jaxoff.runtime import ArrayLike
+
+Part = Literal["all", "pairwise", "betting"]
+_Range = tuple[float, ...] | None
 
 
 @functools.lru_cache(maxsize=64)
@@ -44,3 +53,59 @@ def approximate_interval(
         return Outcome(result.value, (result.lower, result.upper))
 
     return Method("bootstrap" if resamples else "delta_method", run, needs_episodes=True)
+
+
+def certified_interval(
+    *,
+    reward_range: ArrayLike = None,
+    return_range: ArrayLike = None,
+    confidence: float = 0.95,
+    part: Part = "all",
+    known_behavior: bool = True,
+) -> Method:
+    """Give the model-based estimate a certified interval; see `jo.certificates`.
+
+    It never uses the true rewards. A dataset with a reward outside the stated range gets NaN.
+
+    Args:
+        reward_range: The (low, high) of any reward. It needs a discount below 1 or a horizon.
+        return_range: The (low, high) of the discounted return from any step onward.
+        confidence: The least chance that the interval holds the value.
+        part: "all" is the intersection that `jo.evaluate` reports. "pairwise" reads only counts,
+            so that it costs the same for any number of episodes.
+        known_behavior: Whether "all" may use the behavior policy, for the betting part.
+
+    >>> jo.methods.certified_interval(reward_range=(0, 1), part="pairwise").needs_episodes
+    False
+    """
+    checks.one_of("part", part, "all", "pairwise", "betting")
+    ranges = _frozen("reward_range", reward_range), _frozen("return_range", return_range)
+    ask(np.ones((1, 1), bool), np.dtype(float), [0], 0, *ranges, confidence, None)
+    return _method(*ranges, float(confidence), part, bool(known_behavior))
+
+
+def _frozen(name: str, x: ArrayLike) -> _Range:
+    return None if x is None else tuple(checks.number_range(name, x)[0].tolist())
+
+
+@functools.lru_cache(maxsize=64)
+def _method(rewards: _Range, returns: _Range, confidence: float, part: Part, bets: bool) -> Method:
+    def run(data: Dataset) -> Outcome:
+        counts, episodes = data.counts, data.episodes
+        shape, ranges = (counts.layout.available, counts.cells.sum.dtype), (rewards, returns)
+        question = ask(
+            *shape, data.target, data.discount, *ranges, confidence, data.horizon, data.initial
+        )
+        valid = counts_in_range(counts, question)
+        if part == "pairwise" or episodes is None:
+            found = parts.pairwise_part(counts, question, parts.MAX_ITERATIONS)
+        elif part == "betting":
+            found = parts.betting_part(episodes, question, discount_stops=True)
+        else:
+            room = min(counts.cells.count.size, episodes.capacity)
+            found, fits = parts.all_parts(data.key, episodes, question, bets, True, room)
+            valid &= fits
+        return Outcome(model_based().run(data).value, parts.intersect(found, valid))
+
+    name = "certified" if part == "all" else f"certified_{part}"
+    return Method(name, run, needs_episodes=part != "pairwise")

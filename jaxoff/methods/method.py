@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from jaxoff.data.arrays import Array, pytree
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.model import estimate
 from jaxoff.estimators.rewards import OutcomeRewards
-from jaxoff.estimators.rows import Estimator, sample_mean
+from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import Unseen
+from jaxoff.runtime import Array, pytree
 from jaxoff.solvers.evaluation import value
 
 

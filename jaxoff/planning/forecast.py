@@ -7,14 +7,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, ArrayLike, divide, namespace, pytree
-from jaxoff.data.bisection import bisect
 from jaxoff.intervals.fits import Fit
 from jaxoff.intervals.influence import pair_variances, sample_sizes
 from jaxoff.intervals.missed import action_effects, allowance, missable
 from jaxoff.intervals.problem import Problem
 from jaxoff.intervals.ranges import num_returns
 from jaxoff.intervals.student import student_quantile
+from jaxoff.runtime import Array, ArrayLike, bisect, divide, namespace, pytree
 
 MAX_EPISODES = 1e15
 _HALVINGS, _FADING = 16, 20

@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, ArrayLike, divide, kernel, pytree
 from jaxoff.data.mdp import MDP
+from jaxoff.runtime import Array, ArrayLike, divide, kernel, pytree
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import Chain, induce, matrix, push
-from jaxoff.solvers.linear import resolvent
+from jaxoff.solvers.linear.resolvent import resolvent
 
 MAX_STEP_LIMIT = 10**9
 _EXACT_STEPS, _STAGES = 256, 32

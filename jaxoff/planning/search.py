@@ -9,9 +9,9 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, divide, kernel, pytree
 from jaxoff.data.mdp import MDP
 from jaxoff.planning.lifetime import Lifetime, episode_visits
+from jaxoff.runtime import Array, ArrayLike, cast, divide, kernel, pytree
 from jaxoff.solvers.backup import on_device
 
 ITERATIONS = 200

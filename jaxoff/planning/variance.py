@@ -5,12 +5,12 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, divide, kernel, promoting, pytree
+from jaxoff.data.checks import read_probabilities, uniform
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.data.policy import read_probabilities, uniform
-from jaxoff.derivatives.outcomes import outcome_variance
+from jaxoff.estimators.moments import outcome_variance
 from jaxoff.planning.lifetime import Lifetime
 from jaxoff.planning.search import ITERATIONS, Limits, read_limits, search
+from jaxoff.runtime import Array, ArrayLike, concrete, divide, kernel, promoting, pytree
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.evaluation import occupancy, state_values, value
 

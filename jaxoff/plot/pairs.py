@@ -8,12 +8,12 @@ from jaxtyping import Float
 
 from jaxoff import Counts, Report, logs
 from jaxoff.data import checks
-from jaxoff.data.arrays import ArrayLike
 from jaxoff.data.counts import check_counts
 from jaxoff.derivatives.gradient import Sensitivity
 from jaxoff.extras import require_extra
 from jaxoff.plot import canvas
 from jaxoff.plot.canvas import Axes
+from jaxoff.runtime import ArrayLike
 
 _DECADES, _MANY_POINTS, _WIDEST_NUMBERED = 6, 1000, 10
 _IMPORTANCE = "importance: occupancy \N{MULTIPLICATION SIGN} spread of outcomes"

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff import Study
-from jaxoff.data.arrays import ArrayLike
 from jaxoff.plot import canvas
 from jaxoff.plot.canvas import Axes
+from jaxoff.runtime import ArrayLike
 
 _MARKERS, _DASHES = "os^Dv<>", ("--", "-.", ":", (0, (6, 2, 1, 2, 1, 2)))
 _BINS, _TAIL = 40, 0.005

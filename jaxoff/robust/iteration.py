@@ -9,11 +9,11 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, concrete, kernel, promoting, pytree
-from jaxoff.data.policy import read_probabilities
+from jaxoff.data.checks import read_probabilities
 from jaxoff.robust.sets import Memory, UncertaintySet
-from jaxoff.solvers import krylov
-from jaxoff.solvers.ending import best_action
+from jaxoff.runtime import Array, ArrayLike, concrete, kernel, promoting, pytree
+from jaxoff.solvers.bellman import best_action
+from jaxoff.solvers.linear import krylov
 
 Side = Literal["lower", "upper"]
 _SIGNS = {"lower": 1, "upper": -1}

@@ -7,11 +7,10 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, cast, namespace, possible, promoting, pytree
-from jaxoff.data.cells import successor_values
+from jaxoff.data.layout import successor_values
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.robust.knapsack import cheapest, nothing_filled
-from jaxoff.robust.sets import Around, Memory, read_value_range
+from jaxoff.robust.sets import Around, Memory, cheapest, nothing_filled, read_value_range
+from jaxoff.runtime import Array, ArrayLike, cast, namespace, possible, promoting, pytree
 
 MAX_SHARED_CELLS = 2**25
 

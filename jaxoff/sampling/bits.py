@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray, UInt, UInt32, UInt64
 
-from jaxoff.data.arrays import Array, ArrayLike, namespace
+from jaxoff.runtime import Array, ArrayLike, namespace
 
 
 class Word(NamedTuple):

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Int
 
-from jaxoff.data.arrays import (
+from jaxoff.runtime import (
     Array,
     anywhere,
     lookup,
@@ -16,7 +16,7 @@ from jaxoff.data.arrays import (
     run_starts,
     scatter,
 )
-from jaxoff.data.batching import batch_last
+from jaxoff.runtime.batching import batch_last
 from jaxoff.sampling import bits, draws, splits
 from jaxoff.sampling.bits import Word
 from jaxoff.sampling.graph import Draw, Graph

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxoff.data.arrays import Array, ArrayLike, anywhere, lookup
-from jaxoff.data.tuning import tuning
+from jaxoff.runtime import Array, ArrayLike, anywhere, lookup
+from jaxoff.runtime.tuning import tuning
 from jaxoff.sampling import bits
 from jaxoff.sampling.bits import Word
 

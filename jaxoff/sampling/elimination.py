@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Int
 
-from jaxoff.data.arrays import (
+from jaxoff.runtime import (
     Array,
     concrete,
     divide,
@@ -26,8 +26,8 @@ from jaxoff.data.arrays import (
     run_starts,
     scatter,
 )
-from jaxoff.data.batching import batch_last
-from jaxoff.data.tuning import rounded_up
+from jaxoff.runtime.batching import batch_last
+from jaxoff.runtime.tuning import rounded_up
 from jaxoff.sampling import draws, splits
 from jaxoff.sampling.bits import Word
 from jaxoff.sampling.graph import Draw, Graph

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, cast, divide, lookup, namespace, possible, pytree, scatter
-from jaxoff.data.tuning import rounded_up, tuning
+from jaxoff.runtime import Array, cast, divide, lookup, namespace, possible, pytree, scatter
+from jaxoff.runtime.tuning import rounded_up, tuning
 from jaxoff.sampling import bits, draws
 from jaxoff.sampling.bits import Word
 

@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxoff.data.arrays import Array, lookup
 from jaxoff.data.mdp import MDP
+from jaxoff.runtime import Array, lookup
 
 _SHORT, _MANY = 8, 2048  # Sums are unrolled over a short axis of an array with many entries.
 

@@ -1,4 +1,4 @@
-"""The optimality backup, with what is needed to bound its error."""
+"""The optimality backup, kept at discount 1 among the policies that end."""
 
 import dataclasses
 
@@ -6,10 +6,108 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, anywhere, lookup, pytree
 from jaxoff.data.mdp import MDP
-from jaxoff.solvers.backup import ending_probability, lookahead
-from jaxoff.solvers.ending import best_action, ending_policy
+from jaxoff.runtime import Array, anywhere, lookup, pytree, scatter
+from jaxoff.solvers.backup import ending_probability, expectation, lookahead, next_values
+from jaxoff.solvers.chain import induce, row_states
+from jaxoff.solvers.host import DEVICE_STATES
+from jaxoff.solvers.reach import can_end, distances, leads_to
+
+_FEW_ACTIONS = 16
+
+
+def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
+    """Return a policy that surely ends wherever one can, and the actions that keep this possible.
+
+    Each state heads for its nearest exit. Actions that risk a state without a way to one are
+    then banned, and the search repeats until nothing more is banned.
+    """
+    dtype, exits, size = mdp.probability.dtype, ending_probability(mdp), mdp.num_states
+
+    def ban(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        allowed = carry[1]
+        chain = induce(mdp, allowed.astype(dtype))
+        distance = distances(chain, chain.may_end)
+        stuck = distance == size
+        policy = best_action(jnp.where(allowed, exits + approaching(mdp, distance), -1))
+        if size > DEVICE_STATES:
+            stuck |= jax.lax.cond(
+                anywhere(stuck), lambda: _doomed(mdp, allowed, stuck), lambda: stuck
+            )
+        safe = ~stuck[:, None] & (next_values(mdp, stuck.astype(dtype)) == 0)
+        policy = jnp.where(stuck, best_action(mdp.available), policy)
+        return policy, allowed & safe, (allowed & ~safe).any()
+
+    start = best_action(mdp.available), mdp.available, mdp.discount >= 1
+    return jax.lax.while_loop(lambda carry: carry[2], ban, start)[:2]
+
+
+def _doomed(mdp: MDP, allowed: Bool[Array, "S A"], stuck: Bool[Array, " S"]) -> Bool[Array, " S"]:
+    """Mark states from which every policy may get stuck, so that a long line takes one round.
+
+    They are those from which every step towards a stuck state meets only states whose actions all
+    risk another such step.
+    """
+    chain = induce(mdp, allowed.astype(mdp.probability.dtype))
+    distance = distances(chain, stuck)
+    forced = ((approaching(mdp, distance) > 0) | ~allowed).all(axis=1) & (distance < len(stuck))
+    nearer = lookup(distance, chain.next_state) < lookup(distance, row_states(chain))
+    downhill = dataclasses.replace(chain, flow=jnp.where(nearer, chain.flow, 0))
+    return ~leads_to(downhill, ~forced & ~stuck)
+
+
+def approaching(mdp: MDP, distance: Int[Array, " S"]) -> Float[Array, "S A"]:
+    """Return each pair's chance of going on to a state of a smaller `distance`, from 0 to S."""
+    layout, dtype = mdp.layout, mdp.probability.dtype
+    nearer = lookup(distance, layout.next_state) < layout.per_cell(distance[:, None])
+
+    def below(laws: Float[Array, "B S"]) -> Float[Array, "S B"]:
+        mass = scatter(jnp.zeros((len(distance) + 2, len(laws)), dtype), distance + 1, laws.T)
+        return lookup(mass.cumsum(axis=0), distance)
+
+    return expectation(mdp, nearer.astype(dtype), below)
+
+
+def best_action(scores: Array, favoured: Int[Array, " S"] | int = 0) -> Int[Array, " S"]:
+    """Return an action with the highest score.
+
+    Of a few actions that tie, it is the last up to `favoured`, and otherwise the first.
+    """
+    if scores.shape[1] > _FEW_ACTIONS:
+        return scores.argmax(axis=1).astype(jnp.int32)
+    # XLA's own argmax takes several times as long as this.
+    policy, best = jnp.zeros(len(scores), jnp.int32), scores[:, 0]
+    for action in range(1, scores.shape[1]):
+        score = scores[:, action]
+        better = (score > best) | ((score == best) & (action <= favoured))
+        policy, best = jnp.where(better, action, policy), jnp.maximum(best, score)
+    return policy
+
+
+def improved(
+    mdp: MDP,
+    policy: Int[Array, " S"],
+    greedy: Int[Array, " S"],
+    gain: Float[Array, " S"],
+    noise: Float[Array, ""],
+) -> Int[Array, " S"]:
+    """Switch to the greedy action where it gains more than `noise` and the policy still ends.
+
+    Rounding can make a tie look like a gain and close a loop. Such gains are the smallest, so
+    the bar is raised among the trapped states until they are free.
+    """
+
+    def choose(bar: Array) -> Array:
+        return jnp.where(gain > bar, greedy, policy)
+
+    def raise_bar(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        bar = carry[0]
+        guilty = ~can_end(induce(mdp, choose(bar))) & (gain > bar)
+        least = jnp.where(guilty, gain, jnp.inf).min()
+        return jnp.where(guilty, 2 * least, bar), guilty.any()
+
+    start = jnp.full_like(gain, noise), mdp.discount >= 1
+    return choose(jax.lax.while_loop(lambda carry: carry[1], raise_bar, start)[0])
 
 
 @pytree

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, anywhere, lookup, pytree, scatter
+from jaxoff.data.checks import as_probabilities
 from jaxoff.data.mdp import MDP
-from jaxoff.data.policy import as_probabilities
+from jaxoff.runtime import Array, anywhere, lookup, pytree, scatter
 from jaxoff.solvers.backup import ending_probability, row_sums
 
+# A solve's residual, in roundings of its solution: what will do, and what will if progress stalls.
+ENOUGH, ACCEPTABLE = 8, 256
 _HUGE = 2**18
 
 

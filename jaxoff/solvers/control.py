@@ -5,16 +5,14 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import Array, ArrayLike, anywhere, concrete, kernel, promoting, pytree
 from jaxoff.data.mdp import MDP, check_model
+from jaxoff.runtime import Array, ArrayLike, anywhere, concrete, kernel, promoting, pytree
 from jaxoff.solvers.backup import on_device
-from jaxoff.solvers.bellman import Bellman, chosen, prepared
+from jaxoff.solvers.bellman import Bellman, best_action, chosen, prepared
 from jaxoff.solvers.chain import induce
-from jaxoff.solvers.ending import best_action
-from jaxoff.solvers.linear import is_direct
-from jaxoff.solvers.modified_iteration import approach
-from jaxoff.solvers.policy_iteration import Search, iterate, unsearched
-from jaxoff.solvers.quantity import from_start, solved_values
+from jaxoff.solvers.checked import from_start, solved_values
+from jaxoff.solvers.linear.resolvent import is_direct
+from jaxoff.solvers.policy_iteration import Search, approach, iterate, unsearched
 
 _LOOSEST_DEFAULT = 0.05  # No default tolerance is a larger share of the values than this.
 

@@ -12,9 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, anywhere
-from jaxoff.solvers.chain import Chain, row_states
-from jaxoff.solvers.krylov import ACCEPTABLE, ENOUGH
+from jaxoff.runtime import Array, anywhere
+from jaxoff.solvers.chain import ACCEPTABLE, ENOUGH, Chain, row_states
 
 # A chain of up to this many states never leaves its device. JAX can neither export nor keep in
 # its persistent cache a program that may call the host.

@@ -4,8 +4,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.arrays import Array, ArrayLike, anywhere
-from jaxoff.data.tuning import tuning
+from jaxoff.runtime import Array, ArrayLike, anywhere
+from jaxoff.runtime.tuning import tuning
 from jaxoff.solvers import host
 from jaxoff.solvers.chain import Chain, pull, push
 

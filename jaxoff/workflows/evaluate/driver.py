@@ -7,11 +7,11 @@ from typing import Any
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.known import read_inputs
 from jaxoff.logs.reading import Columns
-from jaxoff.workflows.evaluate import findings, notes
-from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess, read_resamples
-from jaxoff.workflows.evaluate.certify import certify
-from jaxoff.workflows.evaluate.comparison import Comparison
-from jaxoff.workflows.evaluate.report import Estimate, Report
+from jaxoff.workflows.evaluate.result import Comparison
+from jaxoff.workflows.shared import findings, notes
+from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess, read_resamples
+from jaxoff.workflows.shared.certify import certify
+from jaxoff.workflows.shared.report import Estimate, Report
 from jaxoff.workflows.shared.settings import Range, read_settings, settled
 
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.settings import workflow_settings
 from jaxoff.data.tally import recount
 from jaxoff.decisions import holdout, propose
 from jaxoff.logs.log import Log
-from jaxoff.workflows.evaluate.assessment import LOGGED, Assessment, assess
-from jaxoff.workflows.shared.blocks import select
-from jaxoff.workflows.shared.padding import grown, padded_counts
+from jaxoff.runtime import workflow_settings
+from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess
+from jaxoff.workflows.shared.blocks import grown, padded_counts, select
 
 NAME = "policy"
 

@@ -4,18 +4,18 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.data.arrays import divide
 from jaxoff.logs import known
-from jaxoff.logs.allowed import read_allowed
 from jaxoff.logs.assembly import Ends
+from jaxoff.logs.known import read_allowed
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.log import Log
 from jaxoff.logs.reading import Columns, read
-from jaxoff.workflows.evaluate import findings
-from jaxoff.workflows.evaluate.certify import Certificate, certify, check_ranges, one_path
+from jaxoff.runtime import divide
 from jaxoff.workflows.improve.advice import NAME, Advice, advise
 from jaxoff.workflows.improve.result import Change, Improvement
 from jaxoff.workflows.improve.splitting import split
+from jaxoff.workflows.shared import findings
+from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges, one_path
 from jaxoff.workflows.shared.settings import Range, read_settings, settled
 
 _DEPENDENT = (

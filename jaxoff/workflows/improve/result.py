@@ -8,11 +8,10 @@ from typing import Any
 from jaxoff.logs.labelled import policy_rows
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.workflows.evaluate.report import Report
 from jaxoff.workflows.shared.files import would_replace, write_whole
 from jaxoff.workflows.shared.policy_table import Labelled, PolicyTable
-from jaxoff.workflows.shared.result import Section
-from jaxoff.workflows.shared.text import number, quoted, span
+from jaxoff.workflows.shared.report import Report
+from jaxoff.workflows.shared.result import Section, number, quoted, span
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,16 +7,15 @@ import jax
 import numpy as np
 
 from jaxoff.data import checks
-from jaxoff.data.arrays import fetched
+from jaxoff.data.checks import uniform
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.data.policy import uniform
-from jaxoff.data.settings import workflow_settings
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.reading import Columns
 from jaxoff.planning.forecast import MAX_EPISODES
 from jaxoff.planning.search import Candidate, Limits, read_limits, search
 from jaxoff.planning.variance import INFEASIBLE
+from jaxoff.runtime import fetched, workflow_settings
 from jaxoff.workflows.plan.notes import notes
 from jaxoff.workflows.plan.result import LackingPair, Option, Plan
 from jaxoff.workflows.plan.sources import FEW_STEPS, Goal, Source, from_log, from_model

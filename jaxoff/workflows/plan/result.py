@@ -11,8 +11,7 @@ from jaxoff.logs.labelled import policy_rows
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.workflows.shared.policy_table import Labelled, PolicyTable
-from jaxoff.workflows.shared.result import Section
-from jaxoff.workflows.shared.text import discounting, quoted
+from jaxoff.workflows.shared.result import Section, discounting, quoted
 
 _LISTED = 5
 

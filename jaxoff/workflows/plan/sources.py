@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.data.arrays import divide
+from jaxoff.data.checks import read_probabilities
 from jaxoff.data.counts import Counts, Tally
 from jaxoff.data.episodes import cut_off
 from jaxoff.data.mdp import MDP
-from jaxoff.data.policy import read_probabilities
 from jaxoff.intervals.assembly import sandwich
 from jaxoff.intervals.fits import Fit, fit
 from jaxoff.intervals.influence import markov_variance
@@ -21,9 +20,10 @@ from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.planning.forecast import Forecast, forecast
 from jaxoff.planning.lifetime import Lifetime, natural_limit
+from jaxoff.runtime import divide
 from jaxoff.solvers.evaluation import value
-from jaxoff.workflows.evaluate.assessment import Assessment, assess
-from jaxoff.workflows.shared.padding import grown
+from jaxoff.workflows.shared.assessment import Assessment, assess
+from jaxoff.workflows.shared.blocks import grown
 from jaxoff.workflows.shared.settings import settled
 
 FEW_STEPS = 10  # With fewer, a pilot says too little of a pair.

@@ -1,4 +1,4 @@
-"""Works through a long log in blocks of whole clusters, which fit the cache, on every core."""
+"""Cuts a long log into blocks for the cores, and pads a short one to share compiled code."""
 
 import dataclasses
 import itertools
@@ -7,15 +7,18 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Bool, Int
 
-from jaxoff.data.arrays import run_starts
-from jaxoff.data.cores import num_cores
+from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes, map_steps
+from jaxoff.data.layout import Layout
+from jaxoff.runtime import Array, num_cores, run_starts
+from jaxoff.runtime.tuning import bucket
 
 T = TypeVar("T")
 Index = slice | Int[np.ndarray, " M"]
 BLOCK = 2**17
+_SMALL = 2**14  # Up to this many cells, waste costs nothing beside a compilation.
 
 
 def map_blocks(
@@ -58,3 +61,54 @@ def select(episodes: Episodes, chosen: Index, limit: int | None = None) -> tuple
         cluster=None if episodes.cluster is None else episodes.cluster[chosen],
     )
     return part, steps
+
+
+def padded_counts(counts: Counts) -> tuple[Counts, Int[np.ndarray, " R*K+1"]]:
+    """Add terminal states and spare cells. Also return each old cell's new place.
+
+    Pairs keep their numbers, and R * K, which stands for no cell, goes to the new R * K.
+    """
+    old, actions = counts.layout, counts.num_actions
+    # With no successor in the data, the pooled rule spreads evenly over states, spare ones too.
+    leads_on = ((counts.cells.count > 0) & ~old.terminated).any()
+    states = bucket(counts.num_states, 16) if leads_on else counts.num_states
+    rows, width = old.next_state.shape
+    wide = bucket(width, 8) if states * actions * 8 <= _SMALL else width
+    spill = grown(old.spill, bucket(len(old.spill), 64))
+    pair = np.concatenate([np.arange(states * actions, dtype=np.int32), spill])
+    row = np.arange(rows) + (np.arange(rows) >= old.available.size) * (
+        states * actions - old.available.size
+    )
+    place = np.append(row[:, None] * wide + np.arange(width), len(pair) * wide).astype(np.int32)
+
+    next_state, terminated = np.repeat(pair // actions, wide), np.zeros(len(pair) * wide, bool)
+    next_state[place[:-1]], terminated[place[:-1]] = old.next_state.ravel(), old.terminated.ravel()
+    available = grown(old.available, states)
+    layout = Layout(next_state.reshape(-1, wide), terminated.reshape(-1, wide), spill, available)
+    cells = counts.cells.gathered(place[:-1].reshape(rows, width), layout.next_state.shape)
+    pairs = np.arange(old.available.size).reshape(old.available.shape)
+    stopped, censored = (
+        x.gathered(pairs, available.shape) for x in (counts.stopped, counts.censored)
+    )
+    starts = grown(counts.starts, states)
+    return Counts(layout, cells, stopped, censored, starts, counts.valid), place
+
+
+def padded_episodes(episodes: Episodes, available: Bool[Array, "S A"]) -> Episodes:
+    """Add padding, and empty episodes that show no start and belong to the first cluster."""
+    size, number = bucket(episodes.capacity, 1024), bucket(episodes.num_episodes, 256)
+    cluster = np.arange(episodes.num_episodes) if episodes.cluster is None else episodes.cluster
+    probability = episodes.behavior_probability
+    return dataclasses.replace(
+        map_steps(lambda x: grown(x, size), episodes),
+        boundaries=grown(episodes.boundaries, number + 1, episodes.boundaries[-1]),
+        initial_state=grown(episodes.initial_state, number, -1),
+        available=available,
+        behavior_probability=None if probability is None else grown(probability, size, 1),
+        cluster=grown(cluster.astype(np.int32), number, cluster[0]),
+    )
+
+
+def grown(x: Array, size: int, fill: float = 0) -> np.ndarray:
+    """Lengthen the first axis to `size`."""
+    return np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), constant_values=fill)

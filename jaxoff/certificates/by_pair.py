@@ -1,0 +1,146 @@
+"""The pairwise certificate: a Kullback-Leibler ball for each pair, on the robust solver."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Bool, Float
+
+from jaxoff.certificates.atoms import SIDES, Atoms
+from jaxoff.certificates.question import Question
+from jaxoff.robust import UncertaintySet, evaluate
+from jaxoff.runtime import Array, anywhere, divide, pytree
+
+_SMALLEST_STAKE, _LARGEST_STAKE = 1e-9, 1 - 2**-16
+_NEWTON_STEPS, _NEWTON_TOLERANCE = 30, 0.05
+TOLERANCE = 0.03  # Of the range, over the root of the number of steps.
+
+
+def threshold(visits: Float[Array, "..."], risk: Float[Array, ""]) -> Float[Array, "..."]:
+    """Return c(n) = ln(2 sqrt(n) / risk), which n x KLinf ever reaches with that risk at most."""
+    return jnp.log(2 * jnp.sqrt(jnp.maximum(visits, 1)) / risk)
+
+
+@pytree
+class KLSet(UncertaintySet):
+    """The laws within `radius` of each pair's outcomes, which may add mass at the floor.
+
+    It only has a worst case. The best case is the worst case of the negated rewards.
+
+    Attributes:
+        share: Each outcome's share of its pair's steps.
+        terms: The most outcomes that a pair has.
+    """
+
+    atoms: Atoms
+    share: Float[Array, " E"]
+    radius: Float[Array, "S A"]
+    terms: Float[Array, ""]
+    available: Bool[Array, "S A"]
+    discount: Float[Array, ""]
+
+    def backup(
+        self, values: Float[Array, " S"], memory: Float[Array, "S A"], sign: int
+    ) -> tuple[Float[Array, "S A"], Float[Array, "S A"]]:
+        atoms = self.atoms
+        gaps = atoms.gaps(values - atoms.floor)
+        mean = atoms.per_pair(self.share * gaps)
+        excess = jnp.where(self.share > 0, divide(gaps, atoms.per_atom(mean)) - 1, 0)
+
+        def improve(old: _Search) -> _Search:
+            stake = jnp.where(old.moving, old.proposal, old.stake)
+            growth, proposal = self._newton(stake, excess)
+            far = abs(proposal - stake) > _NEWTON_TOLERANCE * jnp.minimum(stake, 1 - stake)
+            moving = far & (mean > 0)
+            return _Search(stake, growth, proposal, moving, anywhere(moving), old.turn + 1)
+
+        start = _Search(memory, 0 * mean, memory, mean < 0, True, 0)
+        end = jax.lax.while_loop(lambda x: x.going & (x.turn < _NEWTON_STEPS), improve, start)
+        least = mean * (1 + jnp.expm1(end.growth - self.radius) / end.stake)
+        memory = jnp.where(mean > 0, end.proposal, memory)
+        return atoms.floor + jnp.maximum(least, atoms.settled), memory
+
+    def _newton(self, stake: Array, excess: Array) -> tuple[Array, Array]:
+        """Return a stake's mean log growth, and a stake nearer to the one with the best bound.
+
+        That one tilts the outcomes by `radius`; the divergence's root is nearly linear in it.
+        """
+        atoms = self.atoms
+        gain = atoms.per_atom(stake) * excess
+        tilt = gain / (1 + gain)
+        terms = self.share[:, None] * jnp.stack([jnp.log1p(gain), tilt, tilt**2], axis=1)
+        growth, first, second = jnp.moveaxis(atoms.per_pair(terms), 2, 0)
+        divergence = jnp.maximum(growth + jnp.log1p(-first), 0)
+        slope = (second - first**2) / (1 - first)
+        step = 2 * (jnp.sqrt(self.radius * divergence) - divergence) / slope
+        proposal = jnp.where((slope > 0) & (divergence > 0), stake * (1 + step), 1)
+        proposal = jnp.clip(proposal, stake / 8, 1 - (1 - stake) / 16)
+        return growth, jnp.clip(proposal, _SMALLEST_STAKE, _LARGEST_STAKE)
+
+    def first_memory(self, sign: int) -> Float[Array, "S A"]:
+        return jnp.full_like(self.radius, 0.5)
+
+    def from_start(self, values: Float[Array, " S"], sign: int) -> Float[Array, ""]:
+        initial, floor = self.atoms.initial, self.atoms.floor
+        rounding = ((initial > 0).sum() + 2) * jnp.finfo(values.dtype).eps
+        return floor + (initial * (values - floor)).sum() * (1 - rounding)
+
+    def limits(self, horizon: int | None) -> tuple[Float[Array, ""], Float[Array, ""]]:
+        return self.atoms.floor, self.atoms.floor + 1
+
+    def rounding(self, size: Float[Array, ""]) -> Float[Array, ""]:
+        return (2 * self.terms + self.radius.shape[1] + 24) * jnp.finfo(size.dtype).eps
+
+
+class _Search(NamedTuple):
+    stake: Array
+    growth: Array
+    proposal: Array
+    moving: Array
+    going: Array | bool
+    turn: Array | int
+
+
+class Box(NamedTuple):
+    """Lower bounds on gaps. The upper bounds are 1 less those of the other side."""
+
+    start: Float[Array, "*sides"]
+    states: Float[Array, "*sides S"]
+    pairs: Float[Array, "*sides S A"]
+
+    def opposite(self) -> "Box":
+        """Return the upper bounds, given both sides' lower ones."""
+        return Box(*(1 - x[::-1] for x in self))
+
+
+def pairwise_box(
+    atoms: Atoms, question: Question, risk: Array, tolerance: Array | float, max_iterations: Array
+) -> Box:
+    """Bound the gaps of the start, the states and the pairs on both sides, all with this risk.
+
+    With a horizon, only the start's bounds are of use.
+    """
+    estimated = question.initial is None
+    horizon = question.horizon and question.horizon + estimated
+    each = risk / jnp.maximum(question.num_pairs * (question.horizon or 1) + estimated, 1)
+
+    def one_side(atoms: Atoms) -> Box:
+        visits, available = atoms.visits, jnp.ones(atoms.policy.shape, bool)
+        share = divide(atoms.count, atoms.per_atom(visits))
+        terms = atoms.per_pair((share > 0).astype(share.dtype)).max()
+        radius = divide(threshold(visits, each), visits)
+        # This only tells the solver when to stop, which at 0 would be before the start's backup.
+        discount = jnp.maximum(question.discount, 0.5)
+        models = KLSet(atoms, share, radius, terms, available, discount)
+        bound = evaluate(
+            models,
+            atoms.policy,
+            horizon=horizon,
+            tolerance=tolerance / jnp.sqrt(visits.sum() + 1),
+            max_iterations=max_iterations,
+        )
+        pairs = models.backup(bound.values, models.first_memory(1), 1)[0]
+        pairs -= models.rounding(bound.value)
+        return Box(*(jnp.maximum(x - atoms.floor, 0) for x in (bound.value, bound.values, pairs)))
+
+    return jax.vmap(one_side, (SIDES,))(atoms)

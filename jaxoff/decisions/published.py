@@ -1,0 +1,159 @@
+"""Two published ways to choose a policy from data: SPIBB, and a Bernstein penalty."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Float
+
+from jaxoff.data import checks
+from jaxoff.data.checks import read_probabilities
+from jaxoff.data.counts import Counts, as_floats, frequencies
+from jaxoff.data.mdp import MDP
+from jaxoff.decisions.evidence import informative_steps, sample_variances
+from jaxoff.decisions.iteration import Choice, iterate
+from jaxoff.estimators.model import estimate
+from jaxoff.estimators.unseen import Unseen
+from jaxoff.runtime import Array, ArrayLike, cast, kernel, promoting
+from jaxoff.solvers.backup import lookahead, on_device
+
+SCALE = 0.01
+_MAX_ITERATIONS = 100_000
+
+
+@promoting
+def baseline_bootstrapping(
+    counts: Counts,
+    discount: ArrayLike,
+    reward: ArrayLike = None,
+    initial: ArrayLike = None,
+    *,
+    threshold: ArrayLike = 10,
+    behavior: ArrayLike = None,
+    unseen: Unseen = "pooled",
+) -> Choice:
+    """Find the estimated model's best policy that equals the baseline on thinly sampled pairs.
+
+    This is Pi_b-SPIBB (Laroche, Trichelair and Tachet des Combes, 2019): pi(a | s) = b(a | s)
+    wherever n(s, a) < threshold, and the rest of a state's mass goes to the best other action.
+    In the estimated model it is worth at least the baseline. The paper's guarantee for the true
+    model needs thresholds far above those that are useful.
+
+    Args:
+        counts: The data.
+        discount: From 0 to 1.
+        reward: The rewards, if known, as in `jo.estimate`.
+        initial: The [S] start probabilities or the start state, if known.
+        threshold: The steps that a pair needs before its probability may change.
+        behavior: The logging policy b, which is the baseline. By default, the logged frequencies.
+        unseen: The rule for a pair without data, as in `jo.estimate`. The paper's is "terminate".
+
+    >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.chain(2), np.full((2, 2), 0.5), 100)
+    >>> jo.decisions.baseline_bootstrapping(counts, 0.9).policy.tolist()
+    [[0.0, 1.0], [0.0, 1.0]]
+    """
+    model = estimate(counts, discount, reward, initial, unseen=unseen)
+    threshold = checks.scalar("threshold", threshold, 0, np.inf)
+    given = frequencies(counts) if behavior is None else behavior
+    baseline, valid = read_probabilities(
+        given, model.available, model.probability.dtype, "behavior"
+    )
+    free = (counts.visits >= threshold) & model.available
+    return _bootstrapped(model, baseline, free, valid & (threshold >= 0))
+
+
+@kernel()
+def _bootstrapped(model: MDP, baseline: Array, free: Array, valid: Array) -> Choice:
+    model = on_device(model)
+    movable = jnp.where(free, baseline, 0).sum(axis=1, keepdims=True)
+
+    def respond(q: Float[Array, "S A"]) -> tuple[Array, Array]:
+        best = jax.nn.one_hot(jnp.where(free, q, -jnp.inf).argmax(axis=1), q.shape[1], dtype=bool)
+        return jnp.where(free, jnp.where(best, movable, 0), baseline), jnp.zeros_like(q[:, 0])
+
+    return iterate(model, baseline, respond, slack=0).flagged(valid)
+
+
+@promoting
+def lower_bound_penalty(
+    counts: Counts,
+    discount: ArrayLike,
+    reward: ArrayLike = None,
+    initial: ArrayLike = None,
+    *,
+    value_range: ArrayLike,
+    scale: ArrayLike = SCALE,
+    confidence: ArrayLike = 0.95,
+) -> Choice:
+    """Find the greedy policy of VI-LCB (Li, Shi, Chen, Chi and Wei, 2022; equations 27 and 28).
+
+    From v = low, it repeats q = max(r + discount * P v - b, low), with the penalty
+
+        b = min(max(sqrt(c L var / n), 2 c L W / n), W) + 5 W g / N,    L = ln(N / (g delta)).
+
+    Here n is the pair's count, N the total, W = high - low, c the scale, delta = 1 - confidence,
+    and g = 1 - discount, or 1 / N if that is more. `var` is the sample variance of
+    r + discount * v(s'), where the paper, whose rewards are known, has that of v(s'). The paper's
+    guarantee is for a scale of 144, at which realistic logs give no signal. The default is chosen
+    by measurement, and with it the value is not a proved bound.
+
+    Args:
+        counts: The data.
+        discount: From 0 to 1.
+        reward: The [S, A] mean rewards, if known.
+        initial: The [S] start probabilities or the start state, if known.
+        value_range: A (low, high) known to hold every state's value.
+        scale: The paper's constant c_b.
+        confidence: Between 0 and 1.
+
+    >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.chain(2), np.full((2, 2), 0.5), 100)
+    >>> jo.decisions.lower_bound_penalty(counts, 0.9, value_range=(0, 10)).policy.tolist()
+    [[0.0, 1.0], [0.0, 1.0]]
+    """
+    model = estimate(counts, discount, reward, initial)
+    ends, valid = checks.number_range("value_range", value_range)
+    scale = checks.scalar("scale", scale, 0, np.inf, "[)")
+    risk = 1 - checks.scalar("confidence", confidence, 0, 1, "()")
+    ends, scale, risk = (cast(x, model.probability.dtype) for x in (ends, scale, risk))
+    return _iterated(model, as_floats(counts), ends, scale, risk, valid, reward is not None)
+
+
+@kernel("known_reward")
+def _iterated(
+    model: MDP,
+    counts: Counts,
+    ends: Array,
+    scale: Array,
+    risk: Array,
+    valid: Array,
+    known_reward: bool,
+) -> Choice:
+    model, low, width = on_device(model), ends[0], ends[1] - ends[0]
+    steps = informative_steps(counts, model.discount)
+    total = jnp.maximum(steps.sum(), 1)
+    leak = jnp.maximum(1 - model.discount, 1 / total)
+    rate = scale * jnp.log(total / (leak * risk)) / jnp.maximum(steps, 1)
+    rounding = 8 * jnp.finfo(ends.dtype).eps * jnp.abs(ends).max()
+
+    def penalised(values: Float[Array, " S"]) -> Float[Array, "S A"]:
+        variance = sample_variances(counts, model.discount, values, known_reward=known_reward)
+        bound = jnp.minimum(jnp.maximum(jnp.sqrt(rate * variance), 2 * rate * width), width)
+        penalty = jnp.where(steps > 0, bound, width) + 5 * width * leak / total
+        return jnp.where(model.available, lookahead(model, values) - penalty, -jnp.inf)
+
+    def back_up(carry: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        values, _, _, count = carry
+        q = penalised(values)
+        new = jnp.where(model.terminal, 0, jnp.clip(q.max(axis=1), low, ends[1]))
+        # Among actions that tie at the floor, the one that fell least below it is taken.
+        return new, q.argmax(axis=1).astype(jnp.int32), jnp.abs(new - values).max(), count + 1
+
+    enough = jnp.maximum(1e-7 * width * jnp.maximum(leak, 1e-3), rounding)
+    first = jnp.where(model.terminal, 0, low), jnp.zeros(model.num_states, jnp.int32)
+    values, action, change, _ = jax.lax.while_loop(
+        lambda c: (c[2] > enough) & (c[3] < _MAX_ITERATIONS),
+        back_up,
+        (*first, jnp.full_like(low, jnp.inf), jnp.int32(0)),
+    )
+    policy = jax.nn.one_hot(action, model.num_actions, dtype=bool) & model.available
+    found = Choice(policy.astype(ends.dtype), (model.initial * values).sum(), change <= enough)
+    return found.flagged(valid)

@@ -1,0 +1,139 @@
+"""Methods that choose a policy, whose true value and regret a study measures."""
+
+import functools
+
+import jax.numpy as jnp
+
+from jaxoff import decisions, robust
+from jaxoff.data import checks
+from jaxoff.data.tally import count_cells, recount
+from jaxoff.decisions import holdout
+from jaxoff.decisions.published import SCALE
+from jaxoff.estimators.transitions import Estimator, sample_mean
+from jaxoff.intervals.problem import pose
+from jaxoff.methods.method import Dataset, Method, Outcome, model_based
+from jaxoff.solvers.control import solve
+
+
+@functools.lru_cache(maxsize=64)
+def optimal(estimator: Estimator = sample_mean) -> Method:
+    """Choose the estimated model's optimal policy, and report its value there (Corollary 6).
+
+    >>> jo.methods.optimal().name, jo.methods.optimal(jo.estimators.minimax).name
+    ('optimal', 'optimal_minimax')
+    """
+
+    def run(data: Dataset) -> Outcome:
+        model = data.model(estimator)
+        best = solve(model)
+        value = jnp.where(model.initial > 0, model.initial * best.values, 0).sum()
+        return Outcome(jnp.where(best.converged, value, jnp.nan), policy=best.policy)
+
+    suffix = "" if estimator is sample_mean else "_" + model_based(estimator).name
+    return Method("optimal" + suffix, run)
+
+
+@functools.lru_cache(maxsize=64)
+def pessimistic(
+    confidence: float = 0.95,
+    *,
+    reward_range: tuple[float, float] | None = None,
+    may_end: bool = True,
+    value_range: tuple[float, float] | None = None,
+) -> Method:
+    """Choose the policy whose worst case over `jo.robust.confidence_set` is best.
+
+    It reports that worst case, which with probability `confidence` is below the policy's true
+    value. Its regret then depends only on the data at the pairs that an optimal policy uses. The
+    options are those of the set; ranges must be tuples.
+
+    >>> jo.methods.pessimistic().name
+    'pessimistic'
+    """
+
+    def run(data: Dataset) -> Outcome:
+        known = data.counts, data.discount, data.reward, data.initial
+        models = robust.confidence_set(
+            *known,
+            confidence=confidence,
+            reward_range=reward_range,
+            may_end=may_end,
+            value_range=value_range,
+        )
+        bound = robust.solve(models)
+        return Outcome(jnp.where(bound.converged, bound.value, jnp.nan), policy=bound.policy)
+
+    return Method("pessimistic", run)
+
+
+@functools.lru_cache(maxsize=64)
+def lower_bound_penalty(
+    value_range: tuple[float, float], *, scale: float = SCALE, confidence: float = 0.95
+) -> Method:
+    """Choose by `jo.decisions.lower_bound_penalty`, and report the penalised value.
+
+    >>> jo.methods.lower_bound_penalty((0, 10)).name
+    'lower_bound_penalty'
+    """
+
+    def run(data: Dataset) -> Outcome:
+        known = data.counts, data.discount, data.reward, data.initial
+        found = decisions.lower_bound_penalty(
+            *known, value_range=value_range, scale=scale, confidence=confidence
+        )
+        return Outcome(found.value, policy=found.policy)
+
+    return Method("lower_bound_penalty", run)
+
+
+@functools.lru_cache(maxsize=64)
+def baseline_bootstrapping(threshold: float = 10, *, known_behavior: bool = True) -> Method:
+    """Choose by `jo.decisions.baseline_bootstrapping`, and report its estimated value.
+
+    The baseline is the true logging policy, as in the paper, or else the logged frequencies.
+    Unseen pairs follow the study's `unseen` rule; the paper's is "terminate".
+
+    >>> jo.methods.baseline_bootstrapping(20).name
+    'baseline_bootstrapping_20'
+    """
+
+    def run(data: Dataset) -> Outcome:
+        known = data.counts, data.discount, data.known_reward, data.initial
+        behavior = data.behavior if known_behavior else None
+        found = decisions.baseline_bootstrapping(
+            *known, threshold=threshold, behavior=behavior, unseen=data.unseen
+        )
+        return Outcome(found.value, policy=found.policy)
+
+    return Method(f"baseline_bootstrapping_{threshold:g}" + "_fitted" * (not known_behavior), run)
+
+
+@functools.lru_cache(maxsize=64)
+def safe_improvement(confidence: float = 0.95) -> Method:
+    """Follow the advice of `jo.improve`: its policy if a gain is shown, or else the behavior.
+
+    The first half of the episodes is held out, and gives the value and the interval of whichever
+    is advised. The true behavior is used only to act on "as logged". `jo.improve` estimates rewards
+    and starts; for the same, pass `estimate_reward=True` and `estimate_initial=True` to the study.
+
+    >>> jo.methods.safe_improvement().needs_episodes
+    True
+    """
+    confidence = checks.confidence_level(confidence)
+
+    def run(data: Dataset) -> Outcome:
+        episodes = data.episodes
+        assert episodes is not None
+        role = holdout.roles(episodes.num_episodes)
+        counts, cell = count_cells(episodes, min(data.counts.cells.count.size, episodes.capacity))
+        first, second, held = (recount(episodes, counts.layout, cell, role == i) for i in range(3))
+        policy = decisions.propose(first, second, data.discount, data.reward, data.initial).policy
+
+        problem = pose(held, data.discount, reward=data.reward, initial=data.initial)
+        scoring = holdout.leading(episodes, int((role == holdout.HELD_OUT).sum()))
+        shown, advised = holdout.score(scoring, cell, problem, policy, confidence)
+        policy = jnp.where(shown & policy.any(axis=1, keepdims=True), policy, data.behavior)
+        value = jnp.where(counts.valid, advised.value, jnp.nan)
+        return Outcome(value, (advised.lower, advised.upper), policy)
+
+    return Method("safe_improvement", run, needs_episodes=True)

@@ -1,0 +1,187 @@
+"""Array helpers that serve concrete and traced data alike.
+
+Structure (layouts, sampling tables) is built by one piece of code: in NumPy where its inputs
+are concrete, which keeps float64 and compiles nothing, and in JAX where they are traced.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, dataclass_transform
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Float, Int, Shaped
+
+# What a caller may pass for an array: lists and scalars too.
+ArrayLike: TypeAlias = Any
+Reduction: TypeAlias = Literal["add", "min", "max"]
+if TYPE_CHECKING:
+    Array: TypeAlias = Any
+else:
+    Array = jax.Array | np.ndarray
+
+T = TypeVar("T")
+_UFUNCS: dict[str, np.ufunc] = {"add": np.add, "min": np.minimum, "max": np.maximum}
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+def pytree(cls: type[T]) -> type[T]:
+    """Make a class a frozen dataclass that JAX can transform."""
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True, eq=False)(cls))
+
+
+def fresh(tree: T) -> T:
+    """Replace 64-bit NumPy arrays by new views of them.
+
+    While a compiled function holds an array, JAX remembers the width that it gave that object, and
+    uses it again after x64 has been switched.
+    """
+
+    def view(x: Any) -> Any:
+        return x.view() if type(x) is np.ndarray and x.itemsize == 8 else x
+
+    return jax.tree.map(view, tree)
+
+
+def concrete(*trees: object) -> bool:
+    """Tell whether every leaf has a value that Python can read."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def namespace(*trees: object) -> Any:
+    """Return NumPy if every leaf is concrete, and `jax.numpy` otherwise."""
+    return np if concrete(*trees) else jnp
+
+
+def fetched(tree: T) -> T:
+    """Turn concrete arrays into NumPy's, so that what follows compiles nothing."""
+    return jax.tree.map(np.asarray, tree) if concrete(tree) else tree
+
+
+def as_array(x: ArrayLike) -> Array:
+    """Convert to an array without narrowing concrete data."""
+    return fresh(namespace(x).asarray(x))
+
+
+def cast(x: ArrayLike, dtype: Any) -> Array:
+    """Convert to `dtype`, or for traced data to the nearest dtype that JAX has enabled."""
+    if concrete(x):
+        return np.asarray(x, dtype)
+    return jnp.asarray(x, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
+    """Divide by something non-negative; x / 0 is x, so 0 / 0 is 0 with a finite gradient."""
+    return numerator / namespace(denominator).where(denominator > 0, denominator, 1)
+
+
+def lookup(table: Shaped[Array, "N ..."], index: Int[Array, "..."]) -> Shaped[Array, "..."]:
+    """Return `table[index]` for indices known to be in range, without paying for the check."""
+    if concrete(table, index):
+        return np.asarray(table)[np.asarray(index)]
+    return jnp.asarray(table).at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def scatter(
+    base: Shaped[Array, "N ..."],
+    index: Int[Array, "..."],
+    values: ArrayLike,
+    reduction: Reduction | Literal["set"] = "add",
+) -> Shaped[Array, "N ..."]:
+    """Return `base` with `values` combined into it at indices known to be in range."""
+    if not concrete(base, index, values):
+        base = jnp.asarray(base)
+        update = getattr(base.at[index], reduction)
+        values = jnp.asarray(values, base.dtype)
+        return update(values, mode="promise_in_bounds", wrap_negative_indices=False)
+    result = np.array(base)
+    if reduction == "set":
+        result[np.asarray(index)] = values
+    else:
+        _UFUNCS[reduction].at(result, np.asarray(index), np.asarray(values, result.dtype))
+    return result
+
+
+def possible(mask: Bool[Array, "..."]) -> Int[Array, " M"]:
+    """Return the flat positions where `mask` may hold: all of them, if it is traced."""
+    return np.flatnonzero(mask) if concrete(mask) else np.arange(mask.size)
+
+
+def run_starts(*keys: Shaped[Array, " N"]) -> Bool[Array, " N"]:
+    """Mark each element that differs from the one before it in some key."""
+    xp = namespace(keys)
+    differs = functools.reduce(xp.logical_or, [key[1:] != key[:-1] for key in keys])
+    return xp.concatenate([xp.ones(min(len(keys[0]), 1), bool), differs])
+
+
+def run_heads(starts: Bool[Array, " N"]) -> Int[Array, " N"]:
+    """Give each element the position at which its run starts."""
+    position = namespace(starts).where(starts, np.arange(len(starts), dtype=np.int32), 0)
+    return np.maximum.accumulate(position) if concrete(starts) else jax.lax.cummax(position)
+
+
+def sort_order(keys: Sequence[Int[Array, " N"]], sizes: Sequence[int]) -> Int[Array, " N"]:
+    """Return the stable order by these keys, the first one leading; key i is below `sizes[i]`."""
+    if not concrete(keys):
+        return jnp.lexsort(keys[::-1])
+    # One packed key sorts several times faster than `lexsort`.
+    packed = np.array(keys[0], np.int64)
+    for key, size in zip(keys[1:], sizes[1:], strict=True):
+        packed *= size
+        packed += np.asarray(key)
+    return stable_order(packed)
+
+
+def stable_order(keys: Int[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
+    """Return the order that sorts integers and keeps equal ones as they came."""
+    if (keys[1:] >= keys[:-1]).all():
+        return np.arange(len(keys))
+    bits = len(keys).bit_length()
+    if keys.min() < 0 or int(keys.max()).bit_length() + bits > 63:
+        return np.argsort(keys, kind="stable")
+    # Sorting values is several times faster than `argsort`, so each key carries its position.
+    packed = keys.astype(np.int64)
+    packed <<= bits
+    packed |= np.arange(len(keys), dtype=np.int32)
+    packed.sort()
+    packed &= (1 << bits) - 1
+    return packed
+
+
+@jax.custom_batching.custom_vmap
+def anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
+    """Tell whether any flag is set, in any member of an enclosing `vmap` too.
+
+    A loop or branch on the answer stays one loop or branch under `vmap`, where JAX would copy
+    its whole state at every turn or run both sides. Extra turns must therefore change nothing.
+    """
+    return jnp.any(flags)
+
+
+@anywhere.def_vmap
+def _anywhere_in_batch(size: int, batched: list[bool], flags: Array) -> tuple[Array, bool]:
+    return anywhere(flags), False
+
+
+def bisect(
+    above: Callable[[Float[Array, "..."]], Bool[Array, "..."]],
+    low: Float[Array, "..."],
+    high: Float[Array, "..."],
+    turns: int,
+    *,
+    geometric: bool = False,
+) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
+    """Narrow each (low, high) to where `above` turns true, halving its length or its logarithm's.
+
+    An end that has moved is on its own side of the turn, so either can serve as a safe bound.
+    """
+
+    def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = ends
+        middle = jnp.sqrt(low) * jnp.sqrt(high) if geometric else (low + high) / 2
+        past = above(middle)
+        return jnp.where(past, low, middle), jnp.where(past, middle, high)
+
+    return jax.lax.fori_loop(0, turns, halve, (low, high))

@@ -1,0 +1,89 @@
+"""Numbers the distinct values of long NumPy arrays, without sorting where that can be helped."""
+
+from typing import Any
+
+import numpy as np
+from jaxtyping import Int, Shaped
+
+from jaxoff.runtime.arrays import run_starts, stable_order
+
+BLOCK = 2**16  # Temporaries of this many entries stay in the cache.
+
+
+def blocks(size: int) -> list[slice]:
+    """Cut a range into pieces of cache size."""
+    return [slice(start, start + BLOCK) for start in range(0, size, BLOCK)]
+
+
+def take(table: Shaped[np.ndarray, " L"], index: Int[np.ndarray, " T"]) -> Shaped[np.ndarray, " T"]:
+    """Return `table[index]`, without the 64-bit copy of the whole index that NumPy would make."""
+    result = np.empty(len(index), table.dtype)
+    for block in blocks(len(index)):
+        table.take(index[block], out=result[block], mode="wrap")
+    return result
+
+
+def distinct(values: Shaped[np.ndarray, " T"]) -> tuple[np.ndarray, Int[np.ndarray, " T"]]:
+    """Return the sorted distinct values, and each value's position among them."""
+    if values.dtype.kind not in "iu" or not len(values):
+        found, codes = np.unique(values, return_inverse=True)
+        return found, codes.astype(np.int32)
+    low = values.min()
+    span = int(values.max()) - int(low) + 1
+    if span <= min(4 * len(values) + BLOCK, 2**31 - 1):
+        found, codes = _by_table(values, low, span)
+        return found.astype(values.dtype) + low, codes
+    starts = run_starts(values)
+    if np.count_nonzero(starts) < len(values) // 2:
+        heads = np.flatnonzero(starts)
+        found, codes = distinct(values[heads])
+        return found, np.repeat(codes, np.diff(heads, append=len(values)))
+    sample = np.sort(values[:: len(values) // BLOCK + 1])
+    few = np.count_nonzero(run_starts(sample)) < 0.9 * len(sample)
+    return _by_hashing(values) if few else _by_sorting(values)
+
+
+def _by_table(values: Int[np.ndarray, " T"], low: Any, span: int) -> tuple[np.ndarray, np.ndarray]:
+    def offsets(block: slice) -> np.ndarray:
+        return np.subtract(values[block], low, dtype=np.intp, casting="unsafe")
+
+    present = np.zeros(span, bool)
+    for block in blocks(len(values)):
+        present[offsets(block)] = True
+    found = np.flatnonzero(present)
+    if len(found) == span and low == 0:
+        return found, values.astype(np.int32, copy=False)
+    position, codes = np.zeros(span, np.int32), np.empty(len(values), np.int32)
+    position[found] = np.arange(len(found))
+    for block in blocks(len(values)):
+        position.take(offsets(block), out=codes[block], mode="wrap")
+    return found, codes
+
+
+def _by_hashing(values: Int[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
+    """Look values up by a Fibonacci hash, and search only for those that share a slot."""
+    found = np.sort(values)
+    found = found[run_starts(found)]
+    bits = min(len(found).bit_length() + 4, 24)
+
+    def slot(x: np.ndarray) -> np.ndarray:
+        return (x.astype(np.uint64) * 0x9E3779B97F4A7C15 >> (64 - bits)).view(np.int64)
+
+    table, codes = np.zeros(2**bits, np.int32), np.empty(len(values), np.int32)
+    table[slot(found)] = np.arange(len(found))
+    for block in blocks(len(values)):
+        x = values[block]
+        guess = table[slot(x)]
+        missed = np.flatnonzero(found[guess] != x)
+        guess[missed] = found.searchsorted(x[missed])
+        codes[block] = guess
+    return found, codes
+
+
+def _by_sorting(values: Int[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
+    order = stable_order(values)
+    ordered = values[order]
+    starts = run_starts(ordered)
+    codes = np.empty(len(values), np.int32)
+    codes[order] = starts.cumsum(dtype=np.int32) - 1
+    return ordered[starts], codes

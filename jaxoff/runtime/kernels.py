@@ -1,0 +1,118 @@
+"""Compiles functions and runs threads, whatever JAX settings the caller has made."""
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from jaxoff.runtime.arrays import Array, fresh
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_INHERITED: tuple[Any, ...] = (
+    jax.enable_x64,
+    jax.default_device,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+)
+
+
+@contextlib.contextmanager
+def workflow_settings() -> Iterator[None]:
+    """Compute in float64, apart from any mesh that the caller has set for a program of theirs."""
+    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
+        yield
+
+
+def inheriting(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a function run, in whatever thread, with the settings that this thread has now."""
+    settings = [(setting, setting.value) for setting in _INHERITED]
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with contextlib.ExitStack() as stack:
+            for setting, value in settings:
+                stack.enter_context(setting(value))
+            return function(*args, **kwargs)
+
+    return call
+
+
+def local_devices() -> list[Any]:
+    """Return this process's devices, or those that `jax.default_device` names."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
+
+
+def on_cpu() -> bool:
+    """Tell whether new arrays go to a CPU."""
+    return local_devices()[0].platform == "cpu"
+
+
+def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Return `jax.jit` with these static arguments, made safe from the caller's JAX settings."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        compiled = jax.jit(promoting(function), static_argnames=static)
+
+        @functools.wraps(compiled, updated=())
+        def call(*args: P.args, **kwargs: P.kwargs) -> T:
+            return _with_automatic_sharding(functools.partial(compiled, **kwargs), *fresh(args))
+
+        return call
+
+    return decorate
+
+
+def _with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
+    """Leave sharding to XLA. On a mesh's explicit axes, JAX refuses loops, gathers and reshapes."""
+    traced = (x for x in jax.tree.leaves(args) if isinstance(x, jax.core.Tracer))
+    meshes = (jax.typeof(x).sharding.mesh for x in traced)
+    mesh = next((mesh for mesh in meshes if mesh.explicit_axes), jax.sharding.get_abstract_mesh())
+    if not mesh.explicit_axes:
+        return function(*args)
+    leaves, tree = jax.tree.flatten(args)
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array)}
+
+    def call(arrays: dict[int, Array]) -> T:
+        return function(*jax.tree.unflatten(tree, [arrays.get(i, x) for i, x in enumerate(leaves)]))
+
+    with jax.sharding.use_abstract_mesh(mesh):
+        # A gradient can be resharded only to an array that knows the mesh, which a product does.
+        arrays = {
+            i: x * 1 if jnp.issubdtype(x.dtype, jnp.floating) else x for i, x in arrays.items()
+        }
+        return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=jax.P())(arrays)
+
+
+def promoting(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks.
+
+    Every public function that can be traced has this, and so has a custom rule for `vmap` or for
+    a derivative, which JAX traces later.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return call
+
+
+def num_cores() -> int:
+    """Return the number of CPU cores that this process may use."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+@functools.cache
+def threads(count: int) -> ThreadPoolExecutor:
+    """Return a shared pool, since new threads cost a millisecond. Its jobs must not wait on it."""
+    return ThreadPoolExecutor(count, "jaxoff")

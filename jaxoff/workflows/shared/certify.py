@@ -1,0 +1,189 @@
+"""The certificate of a real log: which parts apply, and what to tell the user."""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxoff.certificates import parts
+from jaxoff.certificates.api import CLUSTERED
+from jaxoff.certificates.question import NO_RANGE, Place, Question, ask, episodes_in_range
+from jaxoff.certificates.returns import refuted
+from jaxoff.data import checks
+from jaxoff.data.counts import Counts
+from jaxoff.data.episodes import Episodes
+from jaxoff.runtime import ArrayLike
+
+_TELLING_CUTS = 10  # So many episodes in a row do not by chance begin where the last one ended.
+_MEAN_REWARDS = (
+    "given rewards need reward_range with a discount below 1 or a horizon, as their sums need not "
+    "stay in return_range"
+)
+_ONE_PATH = (
+    "the episodes may be pieces of one long path, whose first states are not draws from a start "
+    "law; give initial, and set independent to false"
+)
+_CONTRADICTION = (
+    "its parts contradict each other. That is rare unless an assumption fails; check the logging "
+    "probabilities, the stated range, and that the state is Markov"
+)
+_REFUTED = (
+    "The certified interval does not use the logging probabilities: some actions are in the log "
+    "more often than they allow. Either they are wrong, or episodes were dropped for their "
+    "actions. Dropping episodes for any action but their first voids the certificate."
+)
+
+
+class Certificate(NamedTuple):
+    """A certified interval or None, notes for the report, and the interval of each part."""
+
+    interval: tuple[float, float] | None
+    notes: tuple[str, ...]
+    parts: dict[str, tuple[float, float]]
+
+
+def certify(
+    episodes: Episodes,
+    counts: Counts,
+    policy: ArrayLike,
+    *,
+    num_pairs: int,
+    discount: float,
+    horizon: int | None = None,
+    confidence: float = 0.95,
+    reward_range: ArrayLike = None,
+    return_range: ArrayLike = None,
+    initial: ArrayLike = None,
+    independent: bool = True,
+    rewards_given: bool = False,
+    seed: int = 0,
+    place: Place | None = None,
+) -> Certificate:
+    """Certify a policy's value from a log, in float64. Data outside a stated range raises.
+
+    Args:
+        episodes: The log.
+        counts: Its counts.
+        policy: [S, A] probabilities as supplied. Mass that a row lacks may be worth anything, so
+            the interval covers every fixed way of acting there, the logger's own included.
+        num_pairs: The pairs to which the policy as supplied gives mass, in the log or not. Its
+            states may have been listed from the log.
+        discount: From 0 to 1.
+        horizon: Count only this many steps.
+        confidence: The least chance that the interval holds the value.
+        reward_range: The (low, high) of any reward.
+        return_range: The (low, high) of the discounted return from any step onward; with a
+            horizon, over any number of steps up to it.
+        initial: The start law, if known. It may lack the mass of states that have no index.
+        independent: False if the logger adapts to outcomes, if the number of episodes depends on
+            them, or for pieces of one long path, which also need `initial`.
+        rewards_given: Whether the log's rewards were replaced by given means. Their sums can leave
+            the range of the real returns, so `return_range` is then set aside.
+        seed: Draws the pilot, with the log's content. It must be chosen before seeing any result.
+        place: Names a step, given its index, in error messages.
+    """
+    lacking = _MEAN_REWARDS if rewards_given else NO_RANGE
+    return_range = None if rewards_given else return_range
+    if reward_range is None and return_range is None:
+        return _refused(lacking)
+    unbounded = return_range is None and discount == 1 and horizon is None
+    # Rewards are checked even if they bound no return.
+    settings = reward_range, return_range, confidence, 1 if unbounded else horizon, initial
+    episodes = jax.tree.map(_in_float64, episodes)
+    question = ask(episodes.available, np.dtype(float), policy, discount, *settings, num_pairs)
+    question = dataclasses.replace(question, num_pairs=np.asarray(parts.pairs_charged(num_pairs)))
+    episodes_in_range(episodes, question, place)
+    if unbounded:
+        return _refused(lacking)
+    if episodes.cluster is not None:
+        return _refused(CLUSTERED)
+    if (independent or initial is None) and one_path(episodes, independent):
+        return _refused(_ONE_PATH)
+    with jax.enable_x64():
+        found = _parts(episodes, counts, question, independent, seed)
+        void = "betting" in found and _is_void(episodes, question, found["betting"])
+    found = {name: ends for name, ends in found.items() if not (void and name == "betting")}
+    lower, upper = map(float, parts.intersect(found, np.True_))
+    named = {name: (float(ends[0]), float(ends[1])) for name, ends in found.items()}
+    if not lower <= upper:
+        return _refused(_CONTRADICTION)._replace(parts=named)
+    notes = _notes(question, named, upper - lower)
+    return Certificate((lower, upper), (*notes, *[_REFUTED] * void), named)
+
+
+def check_ranges(
+    episodes: Episodes,
+    discount: float,
+    reward_range: ArrayLike,
+    return_range: ArrayLike,
+    place: Place,
+) -> None:
+    """Refuse data outside a stated range, as `certify` does, but without a policy."""
+    if reward_range is not None or return_range is not None:
+        horizon = 1 if return_range is None and discount == 1 else None
+        nothing = np.zeros(episodes.available.shape)
+        settings = discount, reward_range, return_range, 0.5, horizon
+        question = ask(episodes.available, np.dtype(float), nothing, *settings)
+        episodes_in_range(episodes, question, place)
+
+
+def _refused(reason: str) -> Certificate:
+    return Certificate(None, (f"No certified interval: {reason}.",), {})
+
+
+def one_path(episodes: Episodes, independent: bool) -> bool:
+    """Tell whether the episodes' first states may be just where a long path was cut."""
+    starts, last = episodes.initial_state, episodes.boundaries[1:][episodes.lengths > 0] - 1
+    if len(np.unique(starts[starts >= 0])) < 2:
+        return False
+    if not independent and not (episodes.terminated | episodes.stopped)[last].any():
+        return True
+    cut = last[:-1][~episodes.terminated[last[:-1]] & (episodes.next_state[last[:-1]] >= 0)]
+    return len(cut) >= _TELLING_CUTS and bool(
+        (episodes.next_state[cut] == episodes.state[cut + 1]).all()
+    )
+
+
+def _in_float64(x: ArrayLike) -> np.ndarray:
+    return np.asarray(x, np.float64 if x.dtype.kind == "f" else None)
+
+
+def _parts(
+    episodes: Episodes, counts: Counts, question: Question, independent: bool, seed: int
+) -> dict[str, np.ndarray]:
+    if not independent or episodes.num_episodes < 2:
+        return jax.device_get(parts.pairwise_part(counts, question, parts.MAX_ITERATIONS))
+    key = jax.random.key(checks.whole_number("seed", seed, 0))
+    # Returns tell the value from the log's own starts, which a given start law need not match.
+    bets = episodes.behavior_probability is not None and question.initial is None
+    return jax.device_get(parts.all_parts(key, episodes, question, bets, discount_stops=False)[0])
+
+
+def _is_void(episodes: Episodes, question: Question, ends: np.ndarray) -> bool:
+    """Tell whether betting gave the whole range because the log refutes its probabilities."""
+    whole = episodes.capacity > 0 and (ends == question.limits).all()
+    return bool(whole and refuted(episodes, question.policy))
+
+
+def _notes(question: Question, names: dict, width: float) -> tuple[str, ...]:
+    low, high = question.limits + 0.0  # Adding 0 drops the sign of -0.
+    length = f" of up to {question.horizon} steps" if question.horizon else ""
+    assumed = [
+        "the process is Markov in the logged state",
+        "no row was dropped for its outcome or for what followed it",
+        "the policy was fixed before the data",
+        *["each episode's start is a fresh draw"] * (question.initial is None),
+        *["no episode was dropped for its actions"] * ("betting" in names),
+        *["the logging probabilities are right to their last digit"] * ("betting" in names),
+        f"every return{length} from any step lies in [{low:.6g}, {high:.6g}]",
+    ]
+    notes = [f"The certified interval assumes that {', '.join(assumed[:-1])}, and {assumed[-1]}."]
+    if len(names) > 1:
+        notes.append(
+            "It also assumes a fixed number of independent episodes. If the logger adapted, or "
+            "outcomes decided when logging stopped, set independent to false."
+        )
+    if width >= 0.99 * (high - low) > 0:
+        notes.append("It tells nothing here: the pairs that the policy uses have too little data.")
+    return tuple(notes)

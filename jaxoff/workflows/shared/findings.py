@@ -1,0 +1,153 @@
+"""Turns a fitted policy into a report: its figures in the log's labels, with checks and notes."""
+
+import functools
+import math
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+
+from jaxoff import importance
+from jaxoff.data.episodes import Episodes
+from jaxoff.importance.double import doubly_robust_on
+from jaxoff.intervals.assembly import Interval
+from jaxoff.intervals.fits import Fit
+from jaxoff.intervals.influence import markov_variance, pair_variances
+from jaxoff.intervals.problem import Problem
+from jaxoff.logs.labelled import largest_pairs
+from jaxoff.logs.log import Log
+from jaxoff.runtime import Array, inheriting, kernel, workflow_settings
+from jaxoff.workflows.shared import diagnostics, notes
+from jaxoff.workflows.shared.assessment import LOGGED, Assessment
+from jaxoff.workflows.shared.blocks import grown, padded_episodes
+from jaxoff.workflows.shared.certify import Certificate
+from jaxoff.workflows.shared.report import Estimate, Report, UnseenPair, VarianceSource, Weighted
+
+_FEW_EPISODES, _NEGLIGIBLE = 30, 1e-3
+
+
+def as_estimate(found: Interval) -> Estimate:
+    """Return an interval as plain numbers."""
+    ends = float(found.lower), float(found.upper)
+    return Estimate(float(found.value), float(found.stderr), ends)
+
+
+def reports(
+    log: Log, assessment: Assessment, certificates: Mapping[str, Certificate]
+) -> dict[str, Report]:
+    """Return the report of each policy, given what `certify` made of it."""
+    problem, episodes, beside = assessment.problem, log.episodes, ThreadPoolExecutor(1)
+    # These run in compiled code, which leaves the interpreter to the rest of the reports.
+    opinion = functools.partial(inheriting(weighted_estimates), episodes, assessment.cell, problem)
+    opinions = {name: beside.submit(opinion, assessment.fits[name].policy) for name in certificates}
+    beside.shutdown(wait=False)
+    behavior = as_estimate(assessment.interval(LOGGED)) if assessment.behavior_ends else None
+    calibration = diagnostics.calibration(episodes, assessment)
+
+    def report(name: str, certificate: Certificate) -> Report:
+        fit, found = assessment.fits[name], assessment.interval(name)
+        dependence = diagnostics.dependence(episodes, problem, fit.solved)
+        gain = None if behavior is None else as_estimate(assessment.interval(name, LOGGED))
+        weighted, cautions = opinions[name].result()
+        remarks = (
+            *notes.on_unseen(problem, fit, float(found.unseen_probability)),
+            *notes.on_interval(assessment, fit),
+            *notes.on_choice(problem, fit),
+            *notes.on_model(calibration, dependence),
+            *cautions,
+            *notes.on_log(log, assessment),
+            *certificate.notes,
+        )
+        return Report(
+            **vars(as_estimate(found)),
+            certified=certificate.interval,
+            unseen_probability=float(found.unseen_probability),
+            unseen=tuple(
+                UnseenPair(*labels, x)
+                for labels, _, x in largest_pairs(log.states, log.actions, fit.unseen)
+            ),
+            behavior=behavior,
+            gain=gain,
+            importance=weighted,
+            calibration=calibration,
+            dependence=dependence,
+            variance_sources=_variance_sources(log, problem, fit),
+            notes=remarks,
+            confidence=assessment.confidence,
+            discount=float(problem.model.discount),
+            horizon=problem.horizon,
+            bootstrap=0 if assessment.resamples is None else assessment.resamples.shape[1],
+            num_episodes=episodes.num_episodes,
+            num_steps=episodes.capacity,
+            num_clusters=int(assessment.scores.num_clusters) if assessment.dependent else None,
+            unused=dict(log.unused),
+            states=log.states,
+            actions=log.actions,
+            occupancy=np.asarray(fit.solved.slopes.occupancy)[: len(log.states)],
+            visits=np.asarray(problem.counts.visits)[: len(log.states)].astype(np.int64),
+        )
+
+    return {name: report(name, certificate) for name, certificate in certificates.items()}
+
+
+def _variance_sources(log: Log, problem: Problem, fit: Fit) -> tuple[VarianceSource, ...]:
+    total, visits = float(markov_variance(problem, fit.point.terms)), problem.counts.visits
+    return tuple(
+        VarianceSource(*labels, int(visits[pair]), variance / total)
+        for labels, pair, variance in largest_pairs(
+            log.states, log.actions, pair_variances(problem, fit.point.terms)
+        )
+        if variance > 1e-9 * total
+    )
+
+
+def weighted_estimates(
+    episodes: Episodes, cell: Array, problem: Problem, policy: Array
+) -> tuple[dict[str, Weighted], list[str]]:
+    """Return the per-decision and doubly robust estimates, and notes on how far to trust them."""
+    if episodes.behavior_probability is None or not (episodes.initial_state >= 0).any():
+        return {}, []
+    model, estimates, notes = problem.model, {}, []
+    reward = model.pair_reward if problem.known_reward else None
+    if problem.known_initial:
+        return {}, ["Importance sampling is left out: it describes the logged starts only."]
+    with workflow_settings():
+        weights = importance.weigh(
+            padded_episodes(episodes, model.available),
+            policy,
+            model.discount,
+            discount_stops=bool(episodes.stopped.any()),
+            horizon=problem.horizon,
+        )
+        cells = model.layout, grown(cell, weights.episodes.capacity, model.probability.size)
+        runs = {
+            "per_decision": lambda: importance.per_decision(weights),
+            "doubly_robust": lambda: doubly_robust_on(weights, cells, reward),
+        }
+        for name, run in runs.items():
+            try:
+                found = run()
+            except ValueError as error:
+                notes.append(f"The {name.replace('_', ' ')} estimate is left out: {error}.")
+                continue
+            stderr = float(found.stderr)
+            estimates[name] = Weighted(float(found.value), None if math.isnan(stderr) else stderr)
+        return estimates, [*notes, *_cautions(*map(float, _summary(weights)))]
+
+
+def _cautions(size: float, cut_off: float) -> Iterator[str]:
+    if size < _FEW_EPISODES:
+        yield (
+            f"The importance weights leave an effective {size:.1f} episodes, so the weighted "
+            "estimates and their standard errors may be far off."
+        )
+    if cut_off > _NEGLIGIBLE:
+        yield (
+            "The per-decision estimate counts nothing after an episode is cut off, which the "
+            f"policy meets with a discounted chance of about {min(cut_off, 1):.1%}."
+        )
+
+
+@kernel()
+def _summary(weights: importance.Weights) -> tuple[Array, Array]:
+    return weights.effective_size, weights.cut_off

@@ -1,0 +1,226 @@
+import csv
+import dataclasses
+import json
+
+import jax
+import numpy as np
+import pandas as pd
+import pytest
+
+import jaxoff as jo
+from jaxoff.cli.main import main
+from jaxoff.decisions import holdout
+from jaxoff.workflows.improve.advice import NAME, advise
+from jaxoff.workflows.improve.splitting import split
+from jaxoff.workflows.shared.certify import certify
+
+# Two decisions in a row. Waiting pays best at first, but calling opens the better second state.
+PAYS = {"new": (0.4, 0.2), "cold": (0.1, 0.3), "warm": (0.9, 0.5)}
+ACTIONS = "wait", "call"
+COLUMNS = "episode", "step", "state", "action", "reward", "terminated"
+
+
+def offers(size, seed=0, pays=PAYS):
+    random, rows = np.random.default_rng(seed), []
+    for episode, actions in enumerate(random.integers(2, size=(size, 2))):
+        for step, state in enumerate(["new", ("cold", "warm")[actions[0]]]):
+            reward = float(random.random() < pays[state][actions[step]])
+            rows.append((episode, step, state, ACTIONS[actions[step]], reward, step == 1))
+    return pd.DataFrame(rows, columns=COLUMNS)
+
+
+def true_value(policy, pays=PAYS):
+    p = {s: [policy.get(s, dict.fromkeys(ACTIONS, 0.5)).get(a, 0) for a in ACTIONS] for s in pays}
+    later = [np.dot(p[s], pays[s]) for s in ("cold", "warm")]
+    return np.dot(p["new"], np.add(pays["new"], later))
+
+
+@pytest.fixture(scope="module")
+def table():
+    return offers(8000)
+
+
+@pytest.fixture(scope="module")
+def better(table):
+    return jo.improve(table, discount=1)
+
+
+def test_ample_data_gives_the_optimal_policy_and_its_true_gain(better):
+    assert better.recommended is True
+    assert better.policy == {"new": {"call": 1}, "cold": {"call": 1}, "warm": {"wait": 1}}
+    assert better.report.interval[0] < 1.1 < better.report.interval[1]
+    assert (
+        0 < better.report.gain.interval[0] < 1.1 - true_value({}) < better.report.gain.interval[1]
+    )
+    assert better.report.num_episodes == better.num_fitted == 4000
+    assert (better.changes[0].state, better.changes[0].action) == ("new", "call")
+    assert repr(better).startswith("Recommended.")
+
+
+def test_luck_is_not_recommended_and_the_value_is_not_inflated():
+    flat = dict.fromkeys(PAYS, (0.5, 0.5))
+    log, random = jo.logs.read(offers(120, pays=flat)), np.random.default_rng(0)
+    results = []
+    for _ in range(40):
+        episodes = dataclasses.replace(log.episodes, reward=1.0 * (random.random(240) < 0.5))
+        results.append(jo.improve(dataclasses.replace(log, episodes=episodes), discount=1))
+    values = np.array([x.report.value for x in results])
+    assert sum(x.recommended for x in results) <= 2
+    assert sum(x.report.interval[0] <= 1 <= x.report.interval[1] for x in results) >= 36
+    assert abs(values.mean() - 1) < 3 * values.std() / 40**0.5
+
+
+def test_held_out_outcomes_do_not_touch_the_policy():
+    log = jo.logs.read(offers(200))
+    role, place = split(log.episodes, 0)
+
+    def flipped(chosen):
+        reward = log.episodes.reward
+        reward = np.where(chosen[log.episodes.episode], 1 - reward, reward)
+        other = dataclasses.replace(log, episodes=dataclasses.replace(log.episodes, reward=reward))
+        return advise(other, role, place, log.episodes.available, discount=1)
+
+    plain, scoring, fitting = map(flipped, (role < 0, role == 2, role < 2))
+    np.testing.assert_array_equal(scoring.policy, plain.policy)
+    assert (plain.recommended, scoring.recommended) == (True, False)
+    assert abs(fitting.policy - plain.policy).max() > 0.5
+
+
+@pytest.mark.parametrize("clustered", [False, True])
+def test_the_split_follows_the_seed_and_not_the_row_order(clustered):
+    table = offers(200).assign(**({"cluster": lambda x: x.episode % 25} if clustered else {}))
+    shuffled = table.sample(frac=1, random_state=0).assign(episode=lambda x: 999 - x.episode)
+    first, again = (jo.improve(x, 1).report for x in (table, shuffled))
+    assert again.value == pytest.approx(first.value, rel=1e-12)
+    assert again.interval == pytest.approx(first.interval, rel=1e-9)
+    assert jo.improve(table, 1, seed=1).report.value != first.value
+    if clustered:
+        assert (first.num_clusters, first.num_episodes) == (13, 13 * 8)
+
+
+def test_halves_vary_between_logs_as_independent_samples_do():
+    log, gaps = jo.logs.read(offers(400).query("step == 1")), []
+    for random in map(np.random.default_rng, range(200)):
+        episodes = dataclasses.replace(log.episodes, reward=1.0 * (random.random(400) < 0.5))
+        held = split(episodes, 0)[0] == holdout.HELD_OUT
+        gaps.append(episodes.reward[held].mean() - episodes.reward[~held].mean())
+    assert np.mean(gaps) == pytest.approx(0, abs=0.012)
+    assert np.std(gaps) == pytest.approx(0.05, rel=0.2)
+
+
+def test_thin_states_are_left_as_logged(table, better):
+    rare = [(-1 - i, 0, "rare", ACTIONS[i], 9.0 * i, True) for i in range(2)]
+    rare += [(-3 - i, 0, "lucky", ACTIONS[i < 2], 9.0 * (i < 2), True) for i in range(99)]
+    found = jo.improve(pd.concat([table, pd.DataFrame(rare, columns=table.columns)]), 1)
+    assert found.policy.pop("lucky", {}).get("call", 0) < 0.05
+    assert found.policy == better.policy
+
+
+def test_a_tiny_log_advises_no_change(tmp_path):
+    found = jo.improve(offers(2), 1)
+    assert (found.recommended, found.policy) == (False, {})
+    assert "keep the current behavior" in repr(found)
+    found.to_csv(path := tmp_path / "policy.csv")
+    assert jo.evaluate(found.held_out, path, 1, follow_logged=True).value == found.report.value
+
+
+def test_only_allowed_actions_are_taken(table, tmp_path):
+    found = jo.improve(table, 1, allowed={"warm": ["call"], "cold": ["wait"], "new": [*ACTIONS]})
+    assert found.policy == {"new": {"call": 1}, "cold": {"wait": 1}, "warm": {"call": 1}}
+    (path := tmp_path / "allowed.csv").write_text("state,action\nwarm,call\nlost,call\nlost,wait\n")
+    found = jo.improve(
+        table.assign(action=table.action.where(table.state != "warm", "wait")), 1, allowed=path
+    )
+    assert found.policy["warm"] == {"call": 1}
+    assert "lost" not in found.policy  # Anything is allowed there, so it stays as logged.
+    assert not found.recommended
+
+
+def test_steps_without_outcomes_count_at_discount_zero(table):
+    found = jo.improve(table.drop(columns="terminated"), 0, ends="truncated")
+    assert found.recommended
+    assert found.policy == {"new": {"wait": 1}, "cold": {"call": 1}, "warm": {"wait": 1}}
+
+
+def test_the_saved_policy_is_inert_and_reads_back(table, tmp_path):
+    names = {"new": "=1+1", "cold": "007", "warm": 'a,"b"', "wait": "-x", "call": "@SUM(A1)"}
+    found = jo.improve(table.replace(names), 1)
+    found.to_csv(path := tmp_path / "policy.csv")
+    cells = [cell for row in csv.reader(path.read_text().splitlines()) for cell in row]
+    assert not any(cell.startswith(tuple("=+-@")) for cell in cells)
+    again = jo.evaluate(found.held_out, path, 1)
+    assert (again.value, again.interval) == (found.report.value, found.report.interval)
+
+    saved = path.read_bytes()
+    with pytest.raises(ValueError, match=r"'warm '.*would not read back"):
+        jo.improve(table.replace({"warm": "warm "}), 1).to_csv(path)
+    assert path.read_bytes() == saved
+    assert list(tmp_path.iterdir()) == [path]
+
+
+def test_the_command_prints_the_fields_and_saves_the_policy(table, better, tmp_path, capsys):
+    log, policy = tmp_path / "log.csv", tmp_path / "policy.csv"
+    table.rename(columns={"state": "mood"}).to_csv(log, index=False)
+    options = [str(log), "--discount", "1", "--columns", "state=step,mood", "step=step", "--json"]
+    assert main(["improve", *options, "--csv", str(policy)]) == 0
+    printed = json.loads(capsys.readouterr().out)
+    assert printed["recommended"] is True
+    assert printed["policy"]["(0, 'new')"] == {"call": 1}
+    assert printed["report"].keys() == better.report.to_dict().keys()
+    assert main(["evaluate", *options, "--policy", str(policy)]) == 0
+    assert json.loads(capsys.readouterr().out)["value"] == pytest.approx(1.1, abs=0.06)
+    assert main(["improve", *options, "--csv", str(log)]) == 2
+    assert "overwrite" in capsys.readouterr().err
+
+
+def test_the_certificate_is_of_held_out_episodes(table, monkeypatch):
+    seen = []
+
+    def spy(episodes, counts, policy, **options):
+        seen.append((episodes.num_episodes, counts.starts.sum(), options["num_pairs"]))
+        return certify(episodes, counts, policy, **options | {"independent": False})
+
+    monkeypatch.setattr("jaxoff.workflows.improve.driver.certify", spy)
+    lower, upper = jo.improve(table, 1, return_range=(0, 2)).report.certified
+    assert 0.75 < lower < 1.1 < upper < 1.5
+    assert seen == [(4000, 4000, 3)]
+    assert jo.improve(table, 1, return_range=(0, 2), independent=False).report.certified is None
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "message"),
+    [
+        (1, {}, "there is only one"),
+        (9, {"discount": 2}, "discount is 2"),
+        (9, {"seed": -1}, "seed must be"),
+        (9, {"reward_range": (0, 0.5)}, "outside reward_range"),
+        (9, {"allowed": {"new": "call"}}, "expected a list of actions"),
+        (9, {"allowed": {"new": ["Call"]}}, "where the log has 'call'"),
+    ],
+)
+def test_bad_input_is_named(size, options, message):
+    with pytest.raises(ValueError, match=message):
+        jo.improve(offers(size), **{"discount": 0.95} | options)
+
+
+def test_a_study_gets_the_same_advice_as_a_log(x64):
+    mdp, behavior = jo.envs.chain(3), np.array([[0.5, 0.5], [0.2, 0.8], [0.7, 0.3]])
+    episodes = jo.sample_episodes(jax.random.key(0), mdp, behavior, 60, capacity=1024)
+    episodes = jax.tree.map(np.asarray, episodes)
+    counts, role = jo.count(episodes, capacity=36), holdout.roles(60)
+    batch = np.stack([episodes.reward, np.random.default_rng(0).random(1024) * episodes.mask])
+
+    def run(reward):
+        steps = dataclasses.replace(episodes, reward=reward)
+        known = behavior, behavior, mdp.discount, None, None, "pooled", None, None
+        return jo.methods.safe_improvement().run(jo.methods.Dataset(counts, steps, None, *known))
+
+    outcomes = jax.jit(jax.vmap(run))(batch)
+    for i, reward in enumerate(batch):
+        log = jo.logs.read(dataclasses.replace(episodes, reward=reward))
+        found = advise(log, role, np.arange(60), mdp.available, discount=0.9)
+        assert found.recommended == (i == 0)
+        expected = found.assessment.interval(NAME if found.recommended else "logged")
+        ours = [x[i] for x in (outcomes.value, *outcomes.interval)]
+        np.testing.assert_allclose(ours, [expected.value, expected.lower, expected.upper], 1e-9)
+        np.testing.assert_allclose(outcomes.policy[i], behavior if i else found.policy, atol=1e-9)
