@@ -17,15 +17,14 @@ from matplotlib.figure import Figure
 
 import jaxoff as jo
 from experiments.output import new_figure, save
+from jaxoff.data.blocks import select
 from jaxoff.data.layout import pack
-from jaxoff.decisions.holdout import shows_gain
-from jaxoff.intervals.assembly import Spread, assemble
-from jaxoff.intervals.fits import fit
-from jaxoff.intervals.problem import pose
-from jaxoff.workflows.improve.advice import NAME, advise
-from jaxoff.workflows.improve.splitting import split
-from jaxoff.workflows.shared.assessment import assess
-from jaxoff.workflows.shared.blocks import select
+from jaxoff.decisions.advice import shows_gain
+from jaxoff.intervals.analysis import Analysis, analyse
+from jaxoff.intervals.clusters import ClusterSums
+from jaxoff.intervals.fit import fit
+from jaxoff.intervals.problem import Settings, Target, pose
+from jaxoff.workflows.improve.driver import NAME, advised, split
 from jaxoff.workflows.shared.result import text_table
 
 MAX_WALKED, THRESHOLDS = 100_000, (3, 10, 30)
@@ -111,26 +110,28 @@ def walked(case: Case, size: int, number: int) -> Iterator[tuple[jo.Counts, Test
             )
             many = jax.tree.map(np.asarray, many)
         log = jo.logs.read(select(many, slice(index % batch * size, (index % batch + 1) * size))[0])
-        halves = split(log.episodes, 0)
-        found = advise(log, *halves, case.mdp.available, discount=case.mdp.discount)
-        plain, problem = found.assessment, (found.held, {NAME: found.policy}, case.mdp.discount)
-        ranged = assess(*problem, follow_logged=True, return_range=case.value_range)
-        intervals = plain.interval(NAME), ranged.interval(NAME), plain.interval(NAME, "logged")
-        ends = ((x.lower, x.upper) for x in intervals)
-        yield log.counts, Tested(found.policy, found.recommended, *ends)
+        halves, settings = split(log.episodes, 0), Settings(case.mdp.discount)
+        _, found, plain = advised(log, *halves, case.mdp.available, settings, 0.95)
+        stated = dataclasses.replace(settings, return_range=case.value_range)
+        ranged = analyse(plain.data, [found.target], stated).interval(0, None, 0.95)
+        intervals = plain.interval(NAME), ranged, plain.interval(NAME, "logged")
+        ends, policy = ((x.lower, x.upper) for x in intervals), found.target.probabilities
+        yield log.counts, Tested(policy[: case.mdp.num_states], bool(found.recommended), *ends)
 
 
 def counted(case: Case, size: int, number: int) -> Iterator[tuple[jo.Counts, Tested]]:
-    discount, no_clusters = case.mdp.discount, Spread(np.zeros(()), np.zeros(2))
+    discount, returns = case.mdp.discount, np.array(case.value_range, float)
+    no_clusters = ClusterSums(np.zeros((2, 1)), np.int64(size), np.zeros_like(case.mdp.available))
     for index in range(number):
         keys = zip(jax.random.split(jax.random.key(size + index), 3), (4, 4, 2), strict=True)
         parts = _compressed(
             [jo.sample_counts(k, case.mdp, case.behavior, size // x) for k, x in keys]
         )
         policy = np.asarray(jo.decisions.propose(*parts[:2], discount).policy)
-        problem, returns = pose(parts[2], discount), np.array(case.value_range, float)
-        new, old = (fit(problem, x, ~x.any(axis=1), returns) for x in (policy, 0 * policy))
-        value, gain = (assemble(problem, new, x, no_clusters, 0.95) for x in (None, old))
+        problem = pose(parts[2], Settings(discount))
+        fits = tuple(fit(Target.following_log(x), problem, returns) for x in (policy, 0 * policy))
+        analysis = Analysis(problem, fits, no_clusters, returns, False)
+        value, gain = (analysis.interval(0, x, 0.95) for x in (None, 1))
         ends = ((x.lower, x.upper) for x in (value, value, gain))
         yield jo.merge(*parts), Tested(policy, bool(shows_gain(gain, value.value)), *ends)
 

@@ -7,8 +7,10 @@ import scipy.sparse.linalg
 
 import jaxoff as jo
 from experiments.benchmarks.timing import compare
-from jaxoff.intervals import resampling
+from jaxoff.intervals import resamples
+from jaxoff.intervals.problem import Settings
 from jaxoff.workflows.shared.assessment import assess
+from jaxoff.workflows.shared.options import Options
 
 RESAMPLES = 1000
 
@@ -44,8 +46,9 @@ def scipy_bootstrap(episodes, policy, weights):
 def check_accuracy(episodes, policy):
     """On the same weights, both must find the same values."""
     with jax.enable_x64():
-        ours = assess(jo.logs.read(episodes), {"expert": policy}, 1, bootstrap=32).resamples[0]
-        table = resampling.weights(jax.random.key(0), np.arange(32), episodes.num_episodes + 1)
+        log, options = jo.logs.read(episodes), Options(1, 0.95, None, None, bootstrap=32)
+        ours = assess(log, {"expert": policy}, Settings(1), options).analysis.resamples[0]
+        table = resamples.weights(jax.random.key(0), np.arange(32), episodes.num_episodes + 1)
     theirs = scipy_bootstrap(episodes, policy, np.asarray(table, float)[1:].T)
     np.testing.assert_allclose(ours, theirs, rtol=1e-11)
 

@@ -8,6 +8,7 @@ import numpy as np
 import jaxoff as jo
 from experiments.benchmarks import timing
 from experiments.certificates import models
+from jaxoff.intervals.problem import Settings
 from jaxoff.workflows.shared.certify import certify
 
 
@@ -15,10 +16,11 @@ def rows() -> Iterator[timing.Row]:
     key, icu, lake = jax.random.key(0), models.sepsis(), models.lake()
     with jax.enable_x64():
         log = jo.sample_episodes(key, icu.mdp, icu.behavior, 17_000)
-    counts, known = jo.count(log), {"num_pairs": np.count_nonzero(icu.target), "discount": 1}
+    counts, pairs = jo.count(log), np.count_nonzero(icu.target)
+    settings = Settings(1, return_range=(0, 1))
     yield timing.compare(
         "One certificate, ICU-Sepsis, 17,000 episodes",
-        lambda: certify(log, counts, icu.target, return_range=(0, 1), **known).interval,
+        lambda: certify(log, counts, icu.target, settings, num_pairs=pairs).interval,
         repeats=3,
     )
     method = jo.methods.certified_interval(return_range=(0, 1))

@@ -3,39 +3,24 @@
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.data.counts import Counts, Tally, frequencies
-from jaxoff.data.layout import successor_values
+from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.mdp import MDP
-from jaxoff.intervals.slopes import linearise
+from jaxoff.estimators.moments import informative_steps, sample_variances
 from jaxoff.runtime import Array, divide, pytree
+from jaxoff.solvers.backup import lookahead
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.checked import from_start
+from jaxoff.solvers.linear.resolvent import resolvent
 
 
-def informative_steps(counts: Counts, discount: Array) -> Float[Array, "S A"]:
-    """Count each pair's steps that show r + discount * v(s'). At discount 0, all of them do."""
-    return jnp.where(discount > 0, counts.outcomes, counts.visits)
-
-
-def sample_variances(
-    counts: Counts, discount: Array, values: Float[Array, " S"], *, known_reward: bool
-) -> Float[Array, "S A"]:
-    """Return the variance of r + discount * v(s') over those steps. Known rewards add none."""
-    layout, cells, steps = counts.layout, counts.cells, informative_steps(counts, discount)
-    paid, within = _moments(cells, known_reward)
-    mean = paid + discount * successor_values(layout, values)
-    hidden = [
-        (x.count * (discount == 0), *_moments(x, known_reward))
-        for x in (counts.stopped, counts.censored)
-    ]
-    centre = divide(layout.per_pair(cells.count * mean) + sum(n * m for n, m, _ in hidden), steps)
-    squares = layout.per_pair(cells.count * (within + (mean - layout.per_cell(centre)) ** 2))
-    return divide(squares + sum(n * (v + (m - centre) ** 2) for n, m, v in hidden), steps)
-
-
-def _moments(tally: Tally, known_reward: bool) -> tuple[Array, Array]:
-    """Return the mean and the variance of each bin's rewards."""
-    if known_reward:
-        return jnp.zeros_like(tally.sum), jnp.zeros_like(tally.sum)
-    return tally.mean, tally.variance
+def evaluated(model: MDP, policy: Float[Array, "S A"]) -> tuple[Array, Array, Array]:
+    """Return a policy's value, which is NaN if it has none, its state values and its occupancy."""
+    chain = induce(model, policy)
+    inverse = resolvent(chain)
+    values = jnp.where(inverse.trusted, inverse.apply(chain.reward), 0)
+    solved = from_start(model, inverse.trusted) & (model.discount >= 0)
+    value = jnp.where(solved, (model.initial * values).sum(), jnp.nan)
+    return value, values, inverse.apply_transposed(model.initial)[:, None] * policy
 
 
 @pytree
@@ -79,8 +64,8 @@ def measure(
     logged, steps = frequencies(counts), informative_steps(counts, model.discount)
     kept = logged * allowed
     kept = jnp.where(kept.sum(axis=1, keepdims=True) > 0, kept, allowed)
-    solved = linearise(model, logged, 0 * logged, None)
-    values, q = solved.values, model.reward + solved.expected
+    value, values, occupancy = evaluated(model, logged)
+    q = lookahead(model, values)
     variance = sample_variances(counts, model.discount, values, known_reward=known_reward)
 
     # The spread of all the steps lends each state one degree of freedom, for those with none.
@@ -92,8 +77,8 @@ def measure(
         model=model,
         steps=steps,
         logged=logged,
-        value=solved.value,
-        occupancy=solved.slopes.occupancy,
+        value=value,
+        occupancy=occupancy,
         behavior=normalised(kept),
         restricted=(model.available & ~allowed).any(axis=1),
         noise=noise,

@@ -10,10 +10,9 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts, Tally, added, as_floats, check_counts
-from jaxoff.decisions.evidence import Evidence, measure, normalised
+from jaxoff.decisions.evidence import Evidence, evaluated, measure, normalised
 from jaxoff.decisions.iteration import Choice, iterate
 from jaxoff.estimators.model import estimate
-from jaxoff.intervals.slopes import linearise
 from jaxoff.runtime import Array, ArrayLike, concrete, divide, kernel, promoting, pytree
 
 CAUTIONS = 6.0, 2.0, 1.0  # A tie goes to the first.
@@ -163,9 +162,9 @@ def _cross_score(other: Evidence, policy: Float[Array, "S A"]) -> Float[Array, "
     kept = jnp.where(other.steps >= FEWEST_STEPS, policy, 0)
     aside = (policy - kept).sum(axis=1, keepdims=True) + ~policy.any(axis=1, keepdims=True)
     policy = kept + aside * other.logged
-    solved = linearise(other.model, policy, 0 * policy, None)
-    errors = (solved.slopes.occupancy - other.occupancy) * other.error
-    score = solved.value - other.value - jnp.sqrt((errors**2).sum()) / 2
+    value, _, occupancy = evaluated(other.model, policy)
+    errors = (occupancy - other.occupancy) * other.error
+    score = value - other.value - jnp.sqrt((errors**2).sum()) / 2
     return jnp.where(jnp.isfinite(score), score, -jnp.inf)
 
 

@@ -9,9 +9,9 @@ from jaxoff.data import checks
 from jaxoff.data.checks import read_probabilities
 from jaxoff.data.counts import Counts, as_floats, frequencies
 from jaxoff.data.mdp import MDP
-from jaxoff.decisions.evidence import informative_steps, sample_variances
 from jaxoff.decisions.iteration import Choice, iterate
 from jaxoff.estimators.model import estimate
+from jaxoff.estimators.moments import informative_steps, sample_variances
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.runtime import Array, ArrayLike, cast, kernel, promoting
 from jaxoff.solvers.backup import lookahead, on_device

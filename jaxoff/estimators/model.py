@@ -1,6 +1,7 @@
 """Builds a model from counts."""
 
 import dataclasses
+import inspect
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts, as_floats, check_counts
 from jaxoff.data.mdp import MDP, Background
+from jaxoff.estimators.pooling import TABLE, PairSteps, mean_reward
 from jaxoff.estimators.rewards import OutcomeRewards, Table, paying
 from jaxoff.estimators.transitions import Estimator, Rows, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen, with_background
@@ -47,9 +49,35 @@ def estimate(
     >>> print(f"{jo.value(jo.estimate(counts, discount=1), policy):.1f}")
     4.0
     """
-    valid = check_counts(counts)
+    discount, reward, initial = read_known(counts, discount, reward, initial)
     checks.one_of("unseen", unseen, *RULES)
-    dtype = counts.cells.sum.dtype
+    # With x64 off, `jit` would wrap large concrete counts.
+    mdp, proper = _estimate(as_floats(counts), discount, reward, initial, unseen, estimator)
+    checks.require(proper, "the estimator's row for state {0}, action {1} is not a distribution")
+    return mdp
+
+
+def check_estimator(estimator: object) -> None:
+    """Refuse a function that cannot be a transition estimator."""
+    if not callable(estimator):
+        raise TypeError(
+            f"estimator must be a function such as jo.estimators.projected, got {estimator!r}"
+        )
+    try:
+        inspect.signature(estimator).bind("counts", "discount")
+    except TypeError:
+        name = getattr(estimator, "__name__", "the estimator")
+        raise TypeError(
+            f"{name} does not take (counts, discount). Put a function of a Dataset in "
+            "jo.methods.Method(name, function), and call one of jo.methods, as in optimal()"
+        ) from None
+
+
+def read_known(
+    counts: Counts, discount: ArrayLike, reward: ArrayLike, initial: ArrayLike
+) -> tuple[Float[Array, ""], Table | None, Float[Array, " S"] | None]:
+    """Check the counts and what is known besides. Invalid traced inputs make the discount NaN."""
+    valid, dtype = check_counts(counts), counts.cells.sum.dtype
     if not (reward is None or isinstance(reward, OutcomeRewards)):
         pairs = counts.layout.available.shape
         reward = checks.numeric("reward", reward, pairs, (*pairs, counts.num_states))
@@ -61,11 +89,7 @@ def estimate(
     else:
         initial, start_valid = checks.start_law(initial, counts.num_states, dtype)
         valid &= start_valid
-    discount = checks.discount_factor(discount, valid)
-    # With x64 off, `jit` would wrap large concrete counts.
-    mdp, proper = _estimate(as_floats(counts), discount, reward, initial, unseen, estimator)
-    checks.require(proper, "the estimator's row for state {0}, action {1} is not a distribution")
-    return mdp
+    return checks.discount_factor(discount, valid), reward, initial
 
 
 @kernel("unseen", "estimator")
@@ -83,10 +107,11 @@ def _estimate(
     means = _mean_rewards(counts, unseen) if reward is None or by_outcome else reward
     initial = divide(counts.starts, counts.starts.sum()) if initial is None else initial
 
-    given, (counts, stranded) = counts, _uncensored(counts)
+    given, steps = counts, PairSteps.of(counts)
+    counts = _uncensored(counts, steps)
     cleared = dataclasses.replace(counts, censored=jax.tree.map(jnp.zeros_like, counts.censored))
     rows, total, proper = _checked(estimator(cleared, discount), counts)
-    share = (1 - stranded) * layout.available
+    share = (1 - steps.undirected) * layout.available
     mdp = MDP(
         layout=layout,
         probability=rows.probability * layout.per_cell(share),
@@ -99,29 +124,24 @@ def _estimate(
         law = jnp.full((1, counts.num_states), 1 / counts.num_states, dtype)
         weight = (rows.uniform * share)[..., None]
         mdp = with_background(mdp, Background(law, jnp.array([False]), weight))
-    mdp = RULES[unseen](mdp, counts, share * (total == 0), stranded)
+    mdp = RULES[unseen](mdp, counts, share * (total == 0), steps.undirected)
     return paying(mdp, given, reward) if by_outcome else mdp, proper
 
 
 def _mean_rewards(counts: Counts, unseen: Unseen) -> Float[Array, "S A"]:
     total = counts.layout.per_pair(counts.cells.sum) + counts.stopped.sum + counts.censored.sum
-    steps = counts.visits
-    if unseen != "pooled":
-        return divide(total, steps)
-    state_total, state_steps = total.sum(axis=1, keepdims=True), steps.sum(axis=1, keepdims=True)
-    overall = divide(total.sum(), steps.sum())
-    fallback = jnp.where(state_steps > 0, divide(state_total, state_steps), overall)
-    return jnp.where(steps > 0, divide(total, steps), fallback)
+    visits = counts.visits
+    return mean_reward(total, visits, TABLE) if unseen == "pooled" else divide(total, visits)
 
 
-def _uncensored(counts: Counts) -> tuple[Counts, Float[Array, "S A"]]:
-    """Share censored steps over the successors seen; return the share of steps that find none."""
-    layout, count, censored = counts.layout, counts.cells.count, counts.censored.count
-    continued = layout.per_pair(count * ~layout.terminated)
-    growth = jnp.where(layout.terminated, 0, layout.per_cell(divide(censored, continued)))
-    cells = dataclasses.replace(counts.cells, count=count + count * growth)
-    stranded = jnp.where(continued > 0, 0, divide(censored, censored + counts.outcomes))
-    return dataclasses.replace(counts, cells=cells), stranded
+def _uncensored(counts: Counts, steps: PairSteps) -> Counts:
+    """Share each pair's censored steps over the successors that it shows, if it shows any."""
+    layout, count = counts.layout, counts.cells.count
+    count = jnp.where(layout.terminated, count, count * layout.per_cell(steps.growth))
+    left = dataclasses.replace(counts.censored, count=steps.censored * (steps.continued == 0))
+    return dataclasses.replace(
+        counts, cells=dataclasses.replace(counts.cells, count=count), censored=left
+    )
 
 
 def _checked(rows: Rows, counts: Counts) -> tuple[Rows, Array, Bool[Array, "S A"]]:

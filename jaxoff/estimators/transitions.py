@@ -131,3 +131,8 @@ def _root(n: Float[Array, "S A"]) -> Float[Array, "S A"]:
 def _smoothed(counts: Counts, extra: Float[Array, "S A"]) -> Rows:
     total = counts.outcomes + extra
     return Rows(divide(counts.cells.count, counts.layout.per_cell(total)), divide(extra, total))
+
+
+def name_of(estimator: Callable[..., object]) -> str:
+    """Return the name by which results show an estimator."""
+    return getattr(getattr(estimator, "func", estimator), "__name__", "estimator")

@@ -13,6 +13,7 @@ from jaxtyping import Float
 
 from jaxoff.data.counts import Counts
 from jaxoff.data.mdp import MDP, Background, Pooled
+from jaxoff.estimators.pooling import TABLE, PairSteps, arrival_law, ending_rate
 from jaxoff.runtime import Array, divide, scatter
 
 Unseen = Literal["pooled", "self_loop", "terminate"]
@@ -24,13 +25,9 @@ def pooled(mdp: MDP, counts: Counts, unknown: Array, going_on: Array) -> MDP:
 
     A dataset that shows no successor at all leaves every state equally likely.
     """
-    layout, count = counts.layout, counts.cells.count
-    continued, ended = count * ~layout.terminated, count * layout.terminated
-    state_continued, state_ended = (
-        layout.per_pair(x).sum(1, keepdims=True) for x in (continued, ended)
-    )
-    steps = state_continued + state_ended + _censored_only(counts, continued).sum(1, keepdims=True)
-    ends = jnp.where(steps > 0, divide(state_ended, steps), divide(state_ended.sum(), steps.sum()))
+    layout, count, steps = counts.layout, counts.cells.count, PairSteps.of(counts)
+    state_continued, state_ended = TABLE.per_state(steps.continued), TABLE.per_state(steps.ended)
+    ends = ending_rate(steps, TABLE)
     ending, going_on = unknown * ends, going_on + unknown * (1 - ends)
 
     totals = jnp.where(
@@ -41,15 +38,10 @@ def pooled(mdp: MDP, counts: Counts, unknown: Array, going_on: Array) -> MDP:
     )
     index = layout.next_state + counts.num_states * layout.terminated
     arrivals = scatter(jnp.zeros(2 * counts.num_states, count.dtype), index, count).reshape(2, -1)
-    arrivals += arrivals.sum(axis=1, keepdims=True) == 0
     weight = jnp.stack([going_on - local.going_on, ending - local.ending], axis=-1)
-    laws = arrivals / arrivals.sum(axis=1, keepdims=True)
+    laws = arrival_law(arrivals.T).T
     mdp = with_background(mdp, Background(laws, jnp.array([False, True]), weight))
     return dataclasses.replace(mdp, pooled=local)
-
-
-def _censored_only(counts: Counts, continued: Float[Array, "R K"]) -> Float[Array, "S A"]:
-    return jnp.where(counts.layout.per_pair(continued) > 0, 0, counts.censored.count)
 
 
 def self_loop(mdp: MDP, counts: Counts, unknown: Array, going_on: Array) -> MDP:

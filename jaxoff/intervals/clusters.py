@@ -1,12 +1,15 @@
 """Sums influences over episodes or clusters, whose steps may then depend on each other."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxoff.data.blocks import Index, Tallied, map_blocks
 from jaxoff.data.episodes import Episodes, cluster_of
-from jaxoff.intervals.influence import Influence
+from jaxoff.intervals import corrections
+from jaxoff.intervals.influence import Linear
 from jaxoff.intervals.problem import Problem
 from jaxoff.runtime import (
     Array,
@@ -51,7 +54,7 @@ class Steps:
 
 def locate(episodes: Episodes, cell: Int[Array, " T"], problem: Problem) -> Steps:
     """Place the steps, given the flat `cell` of each; R * K for one that shows no outcome."""
-    xp, layout = namespace(episodes, cell, problem), problem.counts.layout
+    xp, layout = namespace(episodes, cell, problem), problem.layout
     num_cells, size = layout.next_state.size, episodes.num_episodes
     pair = cast(episodes.state, np.intp) * layout.num_actions + episodes.action
     unshown = possible(cell >= num_cells)
@@ -67,62 +70,67 @@ def locate(episodes: Episodes, cell: Int[Array, " T"], problem: Problem) -> Step
 
 
 @pytree
-class Weights:
-    """The `Influence` of M estimates, arranged so that a step costs two look-ups for each."""
-
-    visits: Float[Array, " P"]
-    num_starts: Float[Array, ""]
-    offset: Float[Array, "M B"]
-    reward: Float[Array, "M P"]
-    start: Float[Array, "M S"]
-
-    @classmethod
-    def of(cls, problem: Problem, estimates: Sequence[Influence]) -> "Weights":
-        """Arrange them."""
-        xp, bins = namespace(problem, estimates), problem.bins
-        mean, per_bin = bins.mean, problem.per_bin
-        offset = [x.outcome + per_bin(x.choice) - per_bin(x.reward) * mean for x in estimates]
-        reward, start = [x.reward.ravel() for x in estimates], [x.start for x in estimates]
-        tables = map(xp.stack, (offset, reward, start))
-        return cls(problem.counts.visits.ravel(), problem.counts.starts.sum(), *tables)
-
-
-@pytree
-class Scores:
+class ClusterSums:
     """Each cluster's part of the error of M estimates.
 
     Attributes:
         sums: The parts, with 0 for the numbers that no cluster has.
         num_clusters: How many clusters there are.
-        lone: The pairs seen in one cluster only, whose error the sums cannot show.
+        alone: The pairs that only one cluster shows, whose error the sums cannot show.
     """
 
     sums: Float[Array, "M N"]
     num_clusters: Int[Array, ""]
-    lone: Bool[Array, " P"]
+    alone: Bool[Array, "S A"]
 
 
-def scores(steps: Steps, weights: Weights) -> Scores:
-    """Sum the influences of whole clusters.
+class _Influences(NamedTuple):
+    """A step in bin b with reward r has the influence `offset[b] + reward[b] * r`."""
 
-    A cluster that holds a share h of a pair's steps pulls the pair's mean towards itself, so its
-    terms are divided by sqrt(1 - h), as in the CR2 estimator of Bell and McCaffrey (2002).
-    """
-    xp, nothing = namespace(steps, weights), 0 * steps.sizes
-    share = _shares(steps, weights.visits)
-    scale, alone = _corrections(share), possible(share >= 1)
-    lone = scatter(xp.zeros(len(weights.visits), bool), steps.pair[alone], share[alone] >= 1, "max")
-    started = steps.first >= 0
-    start_share = divide(scatter(nothing, steps.owner, started), weights.num_starts)
-    start_scale = started * lookup(_corrections(start_share), steps.owner)
+    offset: Float[Array, " B"]
+    reward: Float[Array, " B"]
+    start: Float[Array, " S"]
 
-    def summed(offset: Array, reward: Array, start: Array) -> Array:
-        terms = scale * (lookup(offset, steps.bin) + lookup(reward, steps.pair) * steps.reward)
-        starts = start_scale * lookup(start, xp.maximum(steps.first, 0))
-        return scatter(scatter(nothing, steps.cluster, terms), steps.owner, starts)[:-1]
 
-    sums = xp.stack(list(map(summed, weights.offset, weights.reward, weights.start)))
-    return Scores(sums, steps.owner.max() + 1, lone)
+def cluster_sums(data: Tallied, problem: Problem, estimates: Sequence[Linear]) -> ClusterSums:
+    """Sum the influences of each cluster's steps and starts. A long log goes block by block."""
+    xp, mean = namespace(data, problem, estimates), problem.bins.mean
+    tables = [
+        _Influences(x.outcome + problem.per_bin(x.choice) - x.reward * mean, x.reward, x.start)
+        for x in estimates
+    ]
+    visits, num_starts = problem.steps.visits.ravel(), problem.counts.starts.sum()
+
+    def block(episodes: Episodes, rows: Index) -> tuple[Array, Array, Array]:
+        steps = locate(episodes, xp.asarray(data.cell)[rows], problem)
+        share, count = _shares(steps, visits), steps.owner.max() + 1
+        sums = _summed(steps, corrections.leverage(share), num_starts, tables)
+        whole = possible(share >= 1)
+        alone = xp.where(share[whole] >= 1, steps.pair[whole], len(visits))
+        return sums[:, :count] if xp is np else sums, count[None], alone
+
+    if xp is np:
+        blocks = map_blocks(block, data.episodes, by_cluster=True)
+    else:
+        blocks = [block(data.episodes, slice(None))]
+    sums, counts, pairs = (xp.concatenate(x, axis=-1) for x in zip(*blocks, strict=True))
+    alone = scatter(xp.zeros(len(visits) + 1, bool), pairs, True, "set")[:-1]
+    return ClusterSums(sums, counts.sum(), alone.reshape(problem.steps.visits.shape))
+
+
+def _summed(
+    steps: Steps, scale: Float[Array, " T"], num_starts: Array, tables: Sequence[_Influences]
+) -> Float[Array, "M N"]:
+    xp, nothing, started = namespace(steps, scale, tables), 0 * steps.sizes, steps.first >= 0
+    start_share = divide(scatter(nothing, steps.owner, started), num_starts)
+    start_scale = started * lookup(corrections.leverage(start_share), steps.owner)
+
+    def summed(table: _Influences) -> Float[Array, " N"]:
+        terms = lookup(table.offset, steps.bin) + lookup(table.reward, steps.bin) * steps.reward
+        starts = start_scale * lookup(table.start, xp.maximum(steps.first, 0))
+        return scatter(scatter(nothing, steps.cluster, scale * terms), steps.owner, starts)[:-1]
+
+    return xp.stack([summed(table) for table in tables])
 
 
 def _shares(steps: Steps, visits: Float[Array, " P"]) -> Float[Array, " T"]:
@@ -138,7 +146,3 @@ def _shares(steps: Steps, visits: Float[Array, " P"]) -> Float[Array, " T"]:
     chosen = lookup(chosen, order)
     held = xp.where(lookup(large, chosen), held, 0)
     return divide(scatter(xp.minimum(room, 1), chosen, held, "max"), total)
-
-
-def _corrections(share: Array) -> Array:
-    return divide(1, namespace(share).sqrt(1 - share))

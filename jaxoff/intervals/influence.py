@@ -1,116 +1,149 @@
-"""How far each step and each start moves an estimate, and the variance that follows."""
+"""An estimate as a function of the counts, and by its gradient the influence of each step."""
+
+import dataclasses
+from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.intervals.problem import Problem, over_bins
-from jaxoff.intervals.slopes import Slopes, Solved
-from jaxoff.runtime import Array, divide, lookup, namespace, pytree
+from jaxoff.data.counts import Counts, frequencies
+from jaxoff.estimators.pooling import PairSteps
+from jaxoff.intervals.problem import Problem, Settings, Target, joined
+from jaxoff.runtime import Array, divide, kernel, namespace, pytree
+from jaxoff.solvers.backup import next_values
+from jaxoff.solvers.chain import induce
+from jaxoff.solvers.checked import from_start
+from jaxoff.solvers.horizon import values_within
+from jaxoff.solvers.linear.resolvent import resolvent
+
+
+class Imputed(NamedTuple):
+    """Values that stand in for what follows some pairs, in place of the estimated transitions.
+
+    Attributes:
+        pairs: The pairs.
+        value: The value of the state that each leads to, if it goes on.
+        whole: The pairs for which `value` is instead that of the whole step, reward included.
+    """
+
+    pairs: Bool[Array, "S A"]
+    value: Float[Array, "S A"]
+    whole: Bool[Array, "S A"]
 
 
 @pytree
-class Influence:
-    """The first-order terms of an estimate's error. Those of two estimates can be subtracted.
+class Linear:
+    """An estimate with the first-order terms of its error. Two of them can be subtracted.
 
-    A step in bin b of pair p, with reward r, contributes
-    `outcome[b] + reward[p] * (r - mean reward of b) + choice[p]`.
+    A step of pair p in bin b, with reward r, moves the estimate by
+    `choice[p] + outcome[b] + reward[b] * (r - the bin's mean reward)`.
 
     Attributes:
-        outcome: What a step's bin, and the bin's mean reward, contribute.
-        reward: The weight of a reward.
-        choice: What taking the action contributes, where the policy is the logged one.
-        start: What a start in each state contributes.
-        guess: The error of one sample of each pair, judged from the other pairs.
+        value: The estimate, or NaN if its model cannot be solved.
+        outcome: The influence of a step's bin, which averages to 0 over its pair.
+        reward: The influence of a unit of reward.
+        choice: The influence of taking an action, which averages to 0 over its state.
+        start: The influence of a start in each state.
+        occupancy: The derivative by each pair's value, which is the policy's use of the pair.
     """
 
+    value: Float[Array, ""]
     outcome: Float[Array, " B"]
-    reward: Float[Array, "S A"]
+    reward: Float[Array, " B"]
     choice: Float[Array, "S A"]
     start: Float[Array, " S"]
-    guess: Float[Array, "S A"]
+    occupancy: Float[Array, "S A"]
 
-    def __sub__(self, other: "Influence") -> "Influence":
+    def __sub__(self, other: "Linear") -> "Linear":
         return jax.tree.map(lambda x, y: x - y, self, other)
 
 
-def influence(
-    problem: Problem, solved: Solved, logged: Bool[Array, " S"], noise: Float[Array, ""]
-) -> Influence:
-    """Apply the chain rule from the model's parameters to the data.
+@pytree
+class Values:
+    """A policy's values in the estimated model.
 
-    `logged` marks the states whose policy is the logged frequencies, and so an estimate too.
-    `noise` is the standard deviation of a typical sample.
+    Attributes:
+        states: The value of each state.
+        later: The same one step into the episode, which differs only under a horizon.
+        reward: Each pair's mean reward.
+        onward: The discounted mean of `later` over each pair's outcomes.
     """
-    counts, slopes = problem.counts, solved.slopes
-    advantage = slopes.choice - (problem.behavior * slopes.choice).sum(axis=1, keepdims=True)
-    choice = divide(advantage * logged[:, None], counts.visits.sum(axis=1, keepdims=True))
-    start = divide(solved.values - solved.value, counts.starts.sum()) * (not problem.known_initial)
-    return Influence(*_of_samples(problem, slopes), choice, start, noise * slopes.occupancy)
+
+    states: Float[Array, " S"]
+    later: Float[Array, " S"]
+    reward: Float[Array, "S A"]
+    onward: Float[Array, "S A"]
+
+    @property
+    def actions(self) -> Float[Array, "S A"]:
+        """The value of each pair."""
+        return self.reward + self.onward
 
 
-def _of_samples(problem: Problem, slopes: Slopes) -> tuple[Array, Array]:
-    """A row is the chance of going on, from all steps not stopped, times a law of successors."""
-    counts, layout, bins = problem.counts, problem.counts.layout, problem.bins
-    xp, per_cell = namespace(problem, slopes), layout.per_cell
-    known, continued = problem.known, problem.continued
-    going_on = divide(continued + counts.censored.count, known)
-    if_going_on = divide(slopes.onward, going_on)
-    went_on, ended = divide(if_going_on - slopes.onward, known), divide(-slopes.onward, known)
-    where_to = per_cell(divide(going_on, continued)) * (slopes.outcome - per_cell(if_going_on))
-    cells = xp.where(layout.terminated, per_cell(ended), per_cell(went_on) + where_to)
-    outcome = xp.concatenate([cells.ravel(), 0 * ended.ravel(), went_on.ravel()])
-
-    reward = divide(slopes.occupancy, counts.visits) * (not problem.known_reward)
-    excess = bins.mean - problem.per_bin(problem.model.pair_reward)
-    return outcome + problem.per_bin(reward) * excess, reward
+def unknown_successor(steps: PairSteps) -> Float[Array, "S A"]:
+    """Return the chance that an imputed pair goes on: 1, unless it shows how often it ends."""
+    xp = namespace(steps)
+    return xp.where((steps.continued > 0) | (steps.decided == 0), 1, steps.undirected)
 
 
-def sample_sizes(problem: Problem) -> Float[Array, "S A"]:
-    """Return 1 over the largest weight that a step has in each pair's estimate."""
-    counts, xp = problem.counts, namespace(problem)
-    known, continued = problem.known, problem.continued
-    shown = xp.where(continued > 0, divide(continued, continued + counts.censored.count), 1)
-    return xp.where(known > 0, known * shown, counts.visits)
+def estimated(
+    counts: Counts, settings: Settings, target: Target, imputed: Imputed, extra: Array
+) -> tuple[Float[Array, ""], Values]:
+    """Return `value(estimate(counts), policy)`, or NaN if the model cannot be solved.
 
-
-def pair_variances(problem: Problem, terms: Influence) -> Float[Array, "S A"]:
-    """Return each pair's part of the variance, if steps are uncorrelated, as in a Markov model.
-
-    Squares are divided by n - 1, not n. A pair with one sample shows no spread, and is guessed.
+    Each pair also pays `extra[0]`, and `extra[1]` at every step but a horizon's last. The
+    derivatives by these, at 0, are occupancies.
     """
-    size = sample_sizes(problem)
-    unbiased = namespace(size).where(size >= 2, divide(size, size - 1), 1)
-    own = unbiased * _squares(problem, terms.outcome, terms.reward)
-    return own + guessed_variances(problem, terms) + problem.counts.visits * terms.choice**2
+    model, policy = settings.model(counts), target.policy(counts) * counts.layout.available
+    going_on = model.discount * unknown_successor(PairSteps.of(counts))
+    now = jnp.where(imputed.whole, imputed.value, model.reward) + extra[0]
+    after = jnp.where(imputed.pairs & ~imputed.whole, going_on * imputed.value, 0) + extra[1]
+    now, after = ((policy * x).sum(axis=1) for x in (now, after))
+
+    chain = induce(model, jnp.where(imputed.pairs, 0, policy))
+    may_end = chain.may_end | (imputed.pairs & (policy > 0)).any(axis=1)
+    chain = dataclasses.replace(chain, reward=now, may_end=may_end)
+    if settings.horizon is None:
+        inverse = resolvent(chain)
+        states = later = jnp.where(inverse.trusted, inverse.apply(now + after), 0)
+        solved = from_start(model, inverse.trusted)
+    else:
+        (states, later), solved = values_within(chain, settings.horizon, after), jnp.array(True)
+    onward = jnp.where(imputed.pairs, going_on * imputed.value, 0)
+    onward += ~imputed.pairs * model.discount * next_values(model, later)
+    failure = jnp.where(solved & (model.discount >= 0), 0, jnp.nan)
+    return (model.initial * states).sum() + failure, Values(states, later, model.reward, onward)
 
 
-def guessed_variances(problem: Problem, terms: Influence) -> Float[Array, "S A"]:
-    """Return the variance given to the pairs that have data, but too little to show a spread."""
-    size = sample_sizes(problem)
-    return divide(terms.guess**2, size) * ((size > 0) & (size < 2))
+@kernel()
+def linearise(
+    problem: Problem, target: Target, imputed: Imputed
+) -> tuple[Linear, Values, Float[Array, "S A"]]:
+    """Differentiate the estimate by the counts, whatever the estimator.
 
-
-def markov_variance(problem: Problem, terms: Influence) -> Float[Array, ""]:
-    """Return the variance from all pairs and from the starts."""
-    starts = problem.counts.starts
-    of_starts = (starts * terms.start**2).sum() * divide(starts.sum(), starts.sum() - 1)
-    return pair_variances(problem, terms).sum() + of_starts
-
-
-def _squares(problem: Problem, outcome: Array, reward: Array) -> Float[Array, "S A"]:
-    between = over_bins(problem.counts.layout, problem.bins.count * outcome**2)
-    return between + reward**2 * problem.within
-
-
-def typical_noise(problem: Problem, solved: Solved, width: Float[Array, ""]) -> Float[Array, ""]:
-    """Pool the standard deviation of r + discount * v(s') within pairs.
-
-    The widest spread that fits in `width` gets one degree of freedom, for logs that have none.
+    It also returns the values, and the occupancy without a horizon's last step.
     """
-    layout, xp = problem.counts.layout, namespace(problem, solved)
-    ones = xp.ones_like(solved.expected)
-    at_cells = problem.model.discount * lookup(solved.later, layout.next_state)
-    unit = Slopes(ones, ones, at_cells, solved.expected, ones)
-    size = sample_sizes(problem)
-    squares = _squares(problem, *_of_samples(problem, unit)) * size**2 * (size >= 2)
-    return xp.sqrt((squares.sum() + width**2 / 4) / (((size - 1) * (size >= 2)).sum() + 1))
+    counts, bins = jax.lax.optimization_barrier(problem.counts), problem.bins
+
+    def estimate(tallies: dict, extra: Array) -> tuple[Array, Values]:
+        changed = dataclasses.replace(counts, **tallies)
+        return estimated(changed, problem.settings, target, imputed, extra)
+
+    tallies = {x: getattr(counts, x) for x in ("cells", "stopped", "censored", "starts")}
+    nothing = jnp.zeros((2, *imputed.pairs.shape), problem.dtype)
+    (value, values), (slopes, uses) = jax.value_and_grad(estimate, (0, 1), has_aux=True)(
+        tallies, nothing
+    )
+    # One more step adds 1 to its bin's count, and its reward to the bin's sum.
+    kinds = slopes["cells"], slopes["stopped"], slopes["censored"]
+    by_bin = jax.tree.map(lambda *x: jnp.where(bins.count > 0, joined(*x), 0), *kinds)
+    outcome = by_bin.count + by_bin.sum * bins.mean
+    by_pair = divide(problem.per_pair(bins.count * outcome), problem.steps.visits)
+    choice = by_pair - (frequencies(counts) * by_pair).sum(axis=1, keepdims=True)
+    # Rounding leaves a trace of occupancy on states that the policy cannot reach.
+    states = uses[0].sum(axis=1, keepdims=True)
+    uses = jnp.where(states < 4 * jnp.finfo(states.dtype).eps * states.max(), 0, uses)
+    value = jnp.where(jnp.isfinite(value + states.sum()), value, jnp.nan)
+    outcome -= problem.per_bin(by_pair)
+    return Linear(value, outcome, by_bin.sum, choice, slopes["starts"], uses[0]), values, uses[1]

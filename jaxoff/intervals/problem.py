@@ -1,127 +1,166 @@
-"""What all the policies evaluated on one dataset share."""
+"""What all the policies that are evaluated on one dataset share: the settings and the counts."""
 
 import dataclasses
-from typing import TypeVar
+from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts, Tally, frequencies
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP
-from jaxoff.estimators.model import estimate
+from jaxoff.estimators.model import estimate, read_known
+from jaxoff.estimators.pooling import PairSteps
+from jaxoff.estimators.transitions import Estimator, sample_mean
+from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.runtime import Array, ArrayLike, cast, divide, fetched, namespace, pytree
 
 MAX_STAGE_VALUES = 2**28  # A finite horizon keeps one value for each step and state: 2 GB.
-T = TypeVar("T")
+
+
+@pytree
+class Settings:
+    """How a value is defined and estimated, and what is known besides the data.
+
+    Attributes:
+        discount: From 0 to 1.
+        reward: The mean rewards, if they are known.
+        initial: The start distribution, if it is known.
+        reward_range: The stated bounds on a reward, infinite where none is stated.
+        return_range: The same for the return from any step on.
+        horizon: The number of steps that count, if limited.
+        estimator: The transition estimator.
+        unseen: The rule for pairs without data.
+    """
+
+    discount: ArrayLike
+    reward: ArrayLike = None
+    initial: ArrayLike = None
+    reward_range: ArrayLike = None
+    return_range: ArrayLike = None
+    horizon: int | None = jax.tree.static(default=None)
+    estimator: Estimator = jax.tree.static(default=sample_mean)
+    unseen: Unseen = jax.tree.static(default="pooled")
+
+    def model(self, counts: Counts) -> MDP:
+        """Estimate a model with these settings."""
+        known = self.discount, self.reward, self.initial
+        return estimate(counts, *known, unseen=self.unseen, estimator=self.estimator)
+
+
+class Target(NamedTuple):
+    """A policy to evaluate.
+
+    Attributes:
+        probabilities: Its rows, which are ignored in `logged` states.
+        logged: The states in which it acts as the log does, and so is itself an estimate.
+    """
+
+    probabilities: Float[Array, "S A"]
+    logged: Bool[Array, " S"]
+
+    @classmethod
+    def following_log(cls, probabilities: Float[Array, "S A"]) -> "Target":
+        """Return the policy that acts as the log does wherever it is given no action."""
+        return cls(probabilities, ~probabilities.any(axis=1))
+
+    def policy(self, counts: Counts) -> Float[Array, "S A"]:
+        """Return its probabilities, with the logged frequencies filled in."""
+        xp = namespace(self, counts)
+        return xp.where(self.logged[:, None], frequencies(counts), self.probabilities)
 
 
 @pytree
 class Problem:
-    """Counts, their pooled model, and what the user knows besides.
+    """Counts with checked settings.
 
     A *bin* is a cell, a pair's stopped steps, or a pair's censored steps, in that order.
 
     Attributes:
         counts: The data, with counts as floats.
         bins: The same tallies, end to end.
-        within: Each pair's sum of squared distances of rewards from the mean of their bin.
-        known: Each pair's steps that show whether they went on.
-        continued: Those that show where to.
-        model: The estimate.
-        reward_range: The stated bounds on a reward, infinite where none is stated.
-        return_range: The bounds on a return from any step on that follow from what is stated.
-        known_reward: Whether the model's rewards were given, and so have no error.
-        known_initial: The same for its start distribution.
-        horizon: The number of steps that count, if limited.
+        steps: Each pair's steps, by kind.
+        settings: The settings, as arrays. `return_range` includes what `reward_range` implies.
     """
 
     counts: Counts
     bins: Tally
-    within: Float[Array, "S A"]
-    known: Float[Array, "S A"]
-    continued: Float[Array, "S A"]
-    model: MDP
-    reward_range: Float[Array, " 2"]
-    return_range: Float[Array, " 2"]
-    known_reward: bool = jax.tree.static()
-    known_initial: bool = jax.tree.static()
-    horizon: int | None = jax.tree.static()
+    steps: PairSteps
+    settings: Settings
 
     @property
     def dtype(self) -> np.dtype:
-        return self.model.probability.dtype
+        return self.bins.sum.dtype
 
     @property
-    def behavior(self) -> Float[Array, "S A"]:
-        """The logged frequencies of each state's actions; uniform in a state without data."""
-        return frequencies(self.counts)
+    def layout(self) -> Layout:
+        return self.counts.layout
 
     def per_bin(self, x: Float[Array, "S A"]) -> Float[Array, " B"]:
         """Give each bin its pair's entry."""
-        layout, xp = self.counts.layout, namespace(self.counts, x)
-        cells = xp.broadcast_to(layout.per_cell(x), layout.next_state.shape)
-        return xp.concatenate([cells.ravel(), x.ravel(), x.ravel()])
+        layout, xp = self.layout, namespace(self.layout, x)
+        return joined(xp.broadcast_to(layout.per_cell(x), layout.next_state.shape), x, x)
+
+    def per_pair(self, x: Float[Array, " B"]) -> Float[Array, "S A"]:
+        """Sum over each pair's bins."""
+        cells, stopped, censored = _split(self.layout, x)
+        return self.layout.per_pair(cells) + stopped + censored
 
 
-def split(layout: Layout, x: Float[Array, " B"]) -> tuple[Array, Array, Array]:
-    """Return the entries of the cells, of the stopped steps and of the censored ones."""
+def joined(cells: Array, stopped: Array, censored: Array) -> Float[Array, " B"]:
+    """Put the entries of the three kinds of bins end to end."""
+    parts = cells, stopped, censored
+    return namespace(parts).concatenate([part.ravel() for part in parts])
+
+
+def _split(layout: Layout, x: Float[Array, " B"]) -> tuple[Array, Array, Array]:
     stopped, censored = x[layout.next_state.size :].reshape(2, *layout.available.shape)
     return x[: layout.next_state.size].reshape(layout.next_state.shape), stopped, censored
 
 
-def over_bins(layout: Layout, x: Float[Array, " B"]) -> Float[Array, "S A"]:
-    """Sum over each pair's bins."""
-    cells, stopped, censored = split(layout, x)
-    return layout.per_pair(cells) + stopped + censored
+def pose(counts: Counts, settings: Settings) -> Problem:
+    """Check the settings, and arrange the counts by bin."""
+    counts, dtype = fetched(counts), counts.cells.sum.dtype
+    bins = jax.tree.map(
+        lambda *parts: cast(joined(*parts), dtype), counts.cells, counts.stopped, counts.censored
+    )
+    # The three tallies become views of the bins, which spares a copy of a large log's counts.
+    cells, stopped, censored = (
+        jax.tree.map(lambda x, i=i: _split(counts.layout, x)[i], bins) for i in range(3)
+    )
+    floats = Counts(
+        counts.layout, cells, stopped, censored, cast(counts.starts, dtype), counts.valid
+    )
+    return Problem(floats, bins, PairSteps.of(floats), _checked(settings, counts))
 
 
-def pose(
-    counts: Counts,
-    discount: ArrayLike,
-    *,
-    horizon: int | None = None,
-    reward: ArrayLike = None,
-    initial: ArrayLike = None,
-    reward_range: ArrayLike = None,
-    return_range: ArrayLike = None,
-) -> Problem:
-    """Check the settings, and estimate the model."""
-    horizon = checks.limit("horizon", horizon)
+def _checked(settings: Settings, counts: Counts) -> Settings:
+    dtype, horizon = counts.cells.sum.dtype, checks.limit("horizon", settings.horizon)
     if horizon is not None and horizon * counts.num_states > MAX_STAGE_VALUES:
         raise ValueError(
             f"horizon={horizon:,} is too long: times the number of states, it may be at "
             f"most {MAX_STAGE_VALUES:,}"
         )
-    model = fetched(estimate(counts, discount, reward, initial))
-    dtype = model.probability.dtype
-    rewards, returns = (
-        read_range(name, x, dtype)
-        for name, x in (("reward_range", reward_range), ("return_range", return_range))
+    checks.one_of("unseen", settings.unseen, *RULES)
+    reward = settings.reward
+    if reward is not None:
+        reward = checks.numeric("reward", reward, counts.layout.available.shape)
+    known = read_known(counts, settings.discount, reward, settings.initial)
+    discount, reward, initial = jax.tree.map(lambda x: cast(x, dtype), known)
+    rewards = read_range("reward_range", settings.reward_range, dtype)
+    returns = read_range("return_range", settings.return_range, dtype)
+    returns = _tightened(returns, rewards, discount, horizon)
+    return dataclasses.replace(
+        settings,
+        discount=discount,
+        reward=reward,
+        initial=initial,
+        reward_range=rewards,
+        return_range=returns,
+        horizon=horizon,
     )
-    returns = _tightened(returns, rewards, model.discount, horizon)
-    counts, bins = _binned(dataclasses.replace(fetched(counts), layout=model.layout), dtype)
-    continued = counts.layout.per_pair(counts.cells.count * ~counts.layout.terminated)
-    within = over_bins(counts.layout, bins.spread)
-    sums = within, counts.outcomes + counts.censored.count, continued
-    given = reward is not None, initial is not None
-    return Problem(counts, bins, *sums, model, rewards, returns, *given, horizon)
-
-
-def _binned(counts: Counts, dtype: np.dtype) -> tuple[Counts, Tally]:
-    """Return the counts as floats, sharing their memory with the tally of all bins."""
-    xp, layout = namespace(counts), counts.layout
-
-    def joined(*parts: Array) -> Array:
-        return cast(xp.concatenate([part.ravel() for part in parts]), dtype)
-
-    bins = jax.tree.map(joined, counts.cells, counts.stopped, counts.censored)
-    cells, stopped, censored = (
-        jax.tree.map(lambda x, i=i: split(layout, x)[i], bins) for i in range(3)
-    )
-    return Counts(layout, cells, stopped, censored, cast(counts.starts, dtype), counts.valid), bins
 
 
 def read_range(name: str, ends: ArrayLike, dtype: np.dtype) -> Float[Array, " 2"]:

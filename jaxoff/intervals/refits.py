@@ -1,7 +1,7 @@
 """A policy's value in the models of B reweighted logs at once.
 
-The rules are those of `estimate` with pooling, then `release` and `induce`, written for sums over
-pairs so that no resample builds a table of cells.
+It applies the rules of `estimators/pooling.py` to sums over pairs, so that no resample has to build
+a table of cells.
 """
 
 import functools
@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.intervals.sums import Sums, stored
-from jaxoff.intervals.support import Support
+from jaxoff.estimators.pooling import Grouping, PairSteps, arrival_law, ending_rate, mean_reward
+from jaxoff.intervals.support import Sums, Support, stored
 from jaxoff.runtime import Array, divide, lookup, pytree, scatter
 from jaxoff.solvers.chain import Chain
 from jaxoff.solvers.linear import dense, krylov
@@ -27,20 +27,22 @@ Weight = Callable[[Array], Array]
 
 
 @pytree
-class Target:
+class Listed:
     """A policy on the listed pairs, and what its point estimate found.
 
     Attributes:
         policy: Its probabilities.
         logged: The pairs whose probability is their logged frequency instead.
-        released: The pairs that take the whole dataset's row.
+        loops: The pairs in an accidental loop.
+        after_loop: The value that follows them instead.
         values: The value of each state.
         occupancy: The expected discounted visits to each state.
     """
 
     policy: Float[Array, " P"]
     logged: Bool[Array, " P"]
-    released: Bool[Array, " P"]
+    loops: Bool[Array, " P"]
+    after_loop: Float[Array, ""]
     values: Float[Array, " S"]
     occupancy: Float[Array, " S"]
 
@@ -54,8 +56,7 @@ class Models(NamedTuple):
         own: The probability that a unit of weight on one of its continuing steps stands for.
         pooled: The same in its state's law of successors.
         borrowed: The mass that it takes from that law, or failing that from the dataset's.
-        stranded: The states that show no successor.
-        going_on: The share of all steps that do not end.
+        dead_end: The states that show no successor.
         arrivals: The dataset's law of successors, if any policy needs it.
     """
 
@@ -64,8 +65,7 @@ class Models(NamedTuple):
     own: Float[Array, "P B"]
     pooled: Float[Array, "P B"]
     borrowed: Float[Array, "P B"]
-    stranded: Bool[Array, "S B"]
-    going_on: Float[Array, "1 B"]
+    dead_end: Bool[Array, "S B"]
     arrivals: Float[Array, "S B"] | None
 
 
@@ -82,45 +82,26 @@ class Chains(NamedTuple):
 def refit(support: Support, weight: Weight, reward: Float[Array, " P"]) -> Models:
     """Estimate a model for each column of weights. `reward` is used where rewards are known."""
     per_state = functools.partial(_per_state, support)
-    spread = functools.partial(lookup, index=support.states)
-    continued, ended, censored, stopped = jnp.split(support.steps.total(weight), 4)
-    known = continued + ended + censored
-    visits, shown = known + stopped, jnp.where(continued > 0, continued + censored, 0)
-    growth = divide(shown, continued)
-    state_shown, state_visits = per_state(shown), per_state(visits)
-    state_going_on, overall = _pooled(per_state(continued + censored), per_state(known), 1)
-    mean = reward[:, None]
+    grouping = Grouping(per_state, functools.partial(lookup, index=support.states))
+    steps = PairSteps(*jnp.split(support.steps.total(weight), 4))
+    visits, decided, growth = steps.visits, steps.decided, steps.growth
+    shown, mean = per_state(steps.continued * growth), reward[:, None]
     if support.rewards is not None:
         paid = support.rewards.total(lambda cluster, r: weight(cluster) * r[:, None])
-        state_mean = _pooled(per_state(paid), state_visits, 0)[0]
-        mean = jnp.where(visits > 0, divide(paid, visits), spread(state_mean))
-    unshown = jnp.where(continued > 0, 0, censored)
+        mean = mean_reward(paid, visits, grouping)
     return Models(
         reward=mean,
-        frequency=divide(visits, spread(state_visits)),
-        own=divide(growth, known),
-        pooled=growth * spread(divide(1, state_shown)),
-        borrowed=jnp.where(known > 0, divide(unshown, known), spread(state_going_on)),
-        stranded=state_shown == 0,
-        going_on=overall,
-        arrivals=support.arrivals and _law(_weighted(support.arrivals, weight, growth)),
+        frequency=divide(visits, grouping.per_pair(per_state(visits))),
+        own=divide(growth, decided),
+        pooled=growth * grouping.per_pair(divide(1, shown)),
+        borrowed=jnp.where(decided > 0, steps.undirected, 1 - ending_rate(steps, grouping)),
+        dead_end=shown == 0,
+        arrivals=support.arrivals and arrival_law(_weighted(support.arrivals, weight, growth)),
     )
 
 
 def _per_state(support: Support, x: Float[Array, "P B"]) -> Float[Array, "S B"]:
     return scatter(jnp.zeros((support.links.size, x.shape[1]), x.dtype), support.states, x)
-
-
-def _pooled(total: Array, steps: Array, default: float) -> tuple[Array, Array]:
-    """Return each state's mean, which without steps is the whole log's, and the whole log's."""
-    whole, all_steps = total.sum(axis=0, keepdims=True), steps.sum(axis=0, keepdims=True)
-    overall = jnp.where(all_steps > 0, divide(whole, all_steps), default)
-    return jnp.where(steps > 0, divide(total, steps), overall), overall
-
-
-def _law(counts: Float[Array, "S B"]) -> Float[Array, "S B"]:
-    counts += counts.sum(axis=0, keepdims=True) == 0
-    return counts / counts.sum(axis=0, keepdims=True)
 
 
 def _weighted(sums: Sums, weight: Weight, factor: Float[Array, "P B"]) -> Array:
@@ -129,24 +110,22 @@ def _weighted(sums: Sums, weight: Weight, factor: Float[Array, "P B"]) -> Array:
 
 
 def induce(
-    support: Support, weight: Weight, models: Models, target: Target, discount: Array
+    support: Support, weight: Weight, models: Models, target: Listed, discount: Array
 ) -> Chains:
     """Return the chains that a policy makes of the models."""
     policy = jnp.where(target.logged[:, None], models.frequency, target.policy[:, None])
-    kept = jnp.where(target.released[:, None], 0, policy)
-    borrowed, released, reward = (
-        _per_state(support, x)
-        for x in (kept * models.borrowed, policy - kept, policy * models.reward)
-    )
+    kept = jnp.where(target.loops[:, None], 0, policy)
+    paid = policy * models.reward + (policy - kept) * discount * target.after_loop
+    borrowed, reward = _per_state(support, kept * models.borrowed), _per_state(support, paid)
     factor = kept * models.own + lookup(borrowed, support.states) * models.pooled
     flow = _weighted(support.flows, weight, discount * factor)
     flow = flow.reshape(*support.links.columns[0].shape, -1)
-    jump = discount * (borrowed * models.stranded + released * models.going_on)
+    jump = discount * borrowed * models.dead_end
     return Chains(support.links, flow, jump, models.arrivals, reward)
 
 
 def start_values(
-    chains: Chains, initial: Float[Array, "S B"], target: Target, horizon: int | None
+    chains: Chains, initial: Float[Array, "S B"], target: Listed, horizon: int | None
 ) -> Float[Array, " B"]:
     """Return the value of each chain, or NaN where it cannot be solved."""
     if horizon is not None:

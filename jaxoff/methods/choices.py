@@ -2,15 +2,17 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 
 from jaxoff import decisions, robust
 from jaxoff.data import checks
+from jaxoff.data.blocks import Tallied
 from jaxoff.data.tally import count_cells, recount
-from jaxoff.decisions import holdout
+from jaxoff.decisions import advice
 from jaxoff.decisions.published import SCALE
 from jaxoff.estimators.transitions import Estimator, sample_mean
-from jaxoff.intervals.problem import pose
+from jaxoff.intervals.problem import Settings
 from jaxoff.methods.method import Dataset, Method, Outcome, model_based
 from jaxoff.solvers.control import solve
 
@@ -124,15 +126,20 @@ def safe_improvement(confidence: float = 0.95) -> Method:
     def run(data: Dataset) -> Outcome:
         episodes = data.episodes
         assert episodes is not None
-        role = holdout.roles(episodes.num_episodes)
+        role = advice.roles(episodes.num_episodes)
         counts, cell = count_cells(episodes, min(data.counts.cells.count.size, episodes.capacity))
-        first, second, held = (recount(episodes, counts.layout, cell, role == i) for i in range(3))
-        policy = decisions.propose(first, second, data.discount, data.reward, data.initial).policy
+        scoring = role == advice.HELD_OUT
+        scored = recount(episodes, counts.layout, cell, scoring)
+        held = Tallied(advice.leading(episodes, int(scoring.sum())), scored, cell)
+        settings = Settings(data.discount, data.reward, data.initial)
+        found = advice.advise(Tallied(episodes, counts, cell), role, held, settings, confidence)
 
-        problem = pose(held, data.discount, reward=data.reward, initial=data.initial)
-        scoring = holdout.leading(episodes, int((role == holdout.HELD_OUT).sum()))
-        shown, advised = holdout.score(scoring, cell, problem, policy, confidence)
-        policy = jnp.where(shown & policy.any(axis=1, keepdims=True), policy, data.behavior)
+        both = (
+            found.analysis.interval(x, None, confidence) for x in (advice.PROPOSED, advice.LOGGED)
+        )
+        advised = jax.tree.map(functools.partial(jnp.where, found.recommended), *both)
+        changed = found.recommended & ~found.target.logged[:, None]
+        policy = jnp.where(changed, found.target.probabilities, data.behavior)
         value = jnp.where(counts.valid, advised.value, jnp.nan)
         return Outcome(value, (advised.lower, advised.upper), policy)
 

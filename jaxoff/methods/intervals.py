@@ -8,7 +8,8 @@ import numpy as np
 from jaxoff.certificates import parts
 from jaxoff.certificates.question import ask, counts_in_range
 from jaxoff.data import checks
-from jaxoff.intervals import estimates
+from jaxoff.estimators.transitions import Estimator, sample_mean
+from jaxoff.intervals import api
 from jaxoff.methods.method import Dataset, Method, Outcome, model_based
 from jaxoff.runtime import ArrayLike
 
@@ -23,11 +24,13 @@ def approximate_interval(
     reward_range: tuple[float, float] | None = None,
     return_range: tuple[float, float] | None = None,
     bootstrap: int = 0,
+    estimator: Estimator = sample_mean,
 ) -> Method:
     """Give each dataset the interval that `jo.evaluate` would report with these options.
 
     `jo.evaluate` estimates rewards and starts unless they are given; for the same, pass
-    `estimate_reward=True` and `estimate_initial=True` to the study. The rule is always "pooled".
+    `estimate_reward=True` and `estimate_initial=True` to the study.
+    Unseen pairs follow the study's rule.
 
     >>> jo.methods.approximate_interval(bootstrap=200).name
     'bootstrap'
@@ -37,8 +40,8 @@ def approximate_interval(
 
     def run(data: Dataset) -> Outcome:
         assert data.episodes is not None
-        interval = functools.partial(estimates.bootstrap, data.key, num_resamples=resamples)
-        result = (interval if resamples else estimates.delta_method)(
+        interval = functools.partial(api.bootstrap, data.key, num_resamples=resamples)
+        result = (interval if resamples else api.delta_method)(
             data.episodes,
             data.target,
             data.discount,
@@ -49,10 +52,13 @@ def approximate_interval(
             initial=data.initial,
             reward_range=reward_range,
             return_range=return_range,
+            estimator=estimator,
+            unseen=data.unseen,
         )
         return Outcome(result.value, (result.lower, result.upper))
 
-    return Method("bootstrap" if resamples else "delta_method", run, needs_episodes=True)
+    suffix = "" if estimator is sample_mean else "_" + model_based(estimator).name
+    return Method(("bootstrap" if resamples else "delta_method") + suffix, run, needs_episodes=True)
 
 
 def certified_interval(

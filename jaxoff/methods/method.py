@@ -14,7 +14,7 @@ from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.model import estimate
 from jaxoff.estimators.rewards import OutcomeRewards
-from jaxoff.estimators.transitions import Estimator, sample_mean
+from jaxoff.estimators.transitions import Estimator, name_of, sample_mean
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.runtime import Array, pytree
 from jaxoff.solvers.evaluation import value
@@ -124,4 +124,4 @@ def model_based(estimator: Estimator = sample_mean) -> Method:
         found = value(model, data.target, horizon=data.horizon)
         return ModelOutcome(found, proper=~jnp.isnan(model.discount))
 
-    return Method(getattr(getattr(estimator, "func", estimator), "__name__", "estimator"), run)
+    return Method(name_of(estimator), run)

@@ -5,18 +5,17 @@ import dataclasses
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from jaxoff.intervals.fits import Fit
-from jaxoff.intervals.influence import pair_variances, sample_sizes
-from jaxoff.intervals.missed import action_effects, allowance, missable
+from jaxoff.intervals.corrections import student_quantile
+from jaxoff.intervals.fit import Fit, misses, nothing_like, pair_variances, sample_sizes
+from jaxoff.intervals.missing import Misses, num_returns
 from jaxoff.intervals.problem import Problem
-from jaxoff.intervals.ranges import num_returns
-from jaxoff.intervals.student import student_quantile
 from jaxoff.runtime import Array, ArrayLike, bisect, divide, namespace, pytree
 
 MAX_EPISODES = 1e15
 _HALVINGS, _FADING = 16, 20
+_NEGLIGIBLE = 0.01  # A pair that expects fewer steps than this stays unseen.
 
 
 @pytree
@@ -28,10 +27,8 @@ class Forecast:
         shown: The share of it that the pair has shown, and that was not merely allowed for.
         start: The number of starts times their part.
         unseen: What each pair adds to the width for as long as it has no step.
-        rare: How far an outcome that a pair lacks would move the estimate, per unit of its
-            probability: for a familiar and an extreme outcome, down and up.
-        untried: The same, down and up, for each action that the logger has yet to take in a state
-            where the target follows it.
+        misses: How far a kind of step that the log lacks would move the estimate.
+        untried: The actions that the logger has yet to take, in states that it has been in.
         length: The target's mean discounted number of steps.
         skew: The width that is due to skewness and few samples, per unit of variance.
         held: The steps in hand.
@@ -46,8 +43,8 @@ class Forecast:
     shown: Float[Array, "S A"]
     start: Float[Array, ""]
     unseen: Float[Array, "S A"]
-    rare: Float[Array, "2 2 S A"]
-    untried: Float[Array, "2 S A"]
+    misses: Misses
+    untried: Bool[Array, "S A"]
     length: Float[Array, ""]
     skew: Float[Array, ""]
     held: Float[Array, "S A"]
@@ -78,7 +75,7 @@ class Forecast:
 
     def fragility(self, visits: Float[np.ndarray, "S A"], episodes: int) -> float:
         """Return the most that one surprise in the pilot could add to the forecast variance."""
-        steps, surprise = self._steps(episodes * visits)[0], self.rare[0].max(axis=0)
+        steps, surprise = self._steps(episodes * visits)[0], self.misses.typical.max(axis=0)
         added = surprise**2 / (np.maximum(self.held, 3) + 1) / steps
         return float(divide(added.max(), self._variance(steps, episodes)))
 
@@ -115,12 +112,10 @@ class Forecast:
     def _allowance(self, steps: Array, missed: Array, episodes: ArrayLike, reach: Array) -> Array:
         """Return the least that the interval will reach down and up, for what it may yet lack."""
         xp, taken = namespace(self, steps, episodes), steps - missed
-        chance = missable(steps, self.confidence)
-        familiar, extreme = (self.rare * chance[None, None]).max(axis=(2, 3))
-        by_state = missable(xp.maximum(taken.sum(axis=1, keepdims=True), 1), self.confidence)
-        extreme = xp.maximum(extreme, (self.untried * (by_state * missed)[None]).max(axis=(1, 2)))
         returns = num_returns(taken.sum(), self.starts + episodes, self.length)
-        return allowance(familiar, extreme, reach, returns)
+        visits = xp.where(taken > _NEGLIGIBLE, taken, 0)
+        lacking = (self.untried * missed).max(axis=1)
+        return self.misses.margin(reach, visits, lacking, returns, self.confidence)
 
     def _variance(
         self, steps: Float[Array, "S A"], episodes: ArrayLike, share: ArrayLike = 1
@@ -136,21 +131,20 @@ def forecast(problem: Problem, fit: Fit, wanted: float, confidence: float) -> Fo
     least what half a surprising step would add, which fades as the pair's steps pass 20. So a pair
     that was never seen, or never varied, is not taken to be certain.
     """
-    terms, counts, uses = fit.point.terms, problem.counts, fit.solved.slopes.occupancy
+    point, counts, uses = fit.point, problem.counts, fit.point.occupancy
     freedom = np.maximum(sample_sizes(problem) - 1, 0)
-    own = pair_variances(problem, terms) * counts.visits
-    start = (counts.starts * terms.start**2).sum() * counts.starts.sum()
-    outward = np.array([-1, 1])[None, :, None, None]
-    rare = outward * np.stack([fit.ranges.familiar, fit.ranges.extreme]) * uses[None, None]
-    missed = rare[0].max(axis=0) ** 2 / (2 * (freedom + 4) * (1 + freedom / _FADING))
-    variance = np.maximum((freedom * own + terms.guess**2) / (freedom + 1), missed)
+    own = pair_variances(problem, point, fit.noise) * counts.visits
+    start = (counts.starts * point.start**2).sum() * counts.starts.sum()
+    # New episodes will show the pairs that are unseen now, and what lies beyond them.
+    effects = misses(problem, dataclasses.replace(fit, low=point), nothing_like(fit))
+    missed = effects.typical.max(axis=0) ** 2 / (2 * (freedom + 4) * (1 + freedom / _FADING))
+    variance = np.maximum((freedom * own + (fit.noise * uses) ** 2) / (freedom + 1), missed)
     shown = np.where(freedom > 0, np.minimum(divide(own, variance), 1), 1)
-    untried = (counts.visits == 0) & problem.model.available & counts.visits.any(1, keepdims=True)
-    effects = outward[0] * action_effects(fit, fit.ranges.worth)[..., None]
+    untried = (counts.visits == 0) & problem.layout.available & counts.visits.any(1, keepdims=True)
     zero = np.float64(0)
     return Forecast(
-        variance, shown, start, uses * np.ptp(fit.ranges.worth), rare,
-        untried=np.where(untried[None], effects, 0), length=uses.sum(), skew=zero,
+        variance, shown, start, uses * np.ptp(fit.plausible.returns), effects,
+        untried=untried, length=uses.sum(), skew=zero,
         held=0 * uses, starts=zero, clusters=zero, cluster_size=zero + 1,
         wanted=np.float64(wanted), confidence=confidence,
     )  # fmt: skip

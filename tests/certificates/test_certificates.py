@@ -10,6 +10,7 @@ import jaxoff as jo
 from experiments.certificates import models
 from experiments.certificates.cases import CASES, LADDER, Case, simulate
 from jaxoff.certificates import parts
+from jaxoff.intervals.problem import Settings
 from jaxoff.workflows.shared.certify import certify
 from tests.helpers import assert_lowers_for_cuda, keys, logged
 
@@ -24,7 +25,14 @@ def one_log(case=CASE, seed=0):
 def certified(log, case=CASE, policy=None, **options):
     known = {"discount": case.discount, "return_range": case.return_range, "horizon": case.horizon}
     policy = case.policy if policy is None else policy
-    return certify(log, jo.count(log), policy, **{"num_pairs": 6, **known, **options})
+    return certificate_of(log, policy, **{"num_pairs": 6, **known, **options})
+
+
+def certificate_of(episodes, policy, **options):
+    """Certify a policy as the workflows do. The options may be those of `Settings` too."""
+    names = {field.name for field in dataclasses.fields(Settings)} & set(options)
+    settings = Settings(**{name: options.pop(name) for name in names})
+    return certify(episodes, jo.count(episodes), policy, settings, **options)
 
 
 def episode(rewards, kind="terminated"):
@@ -123,7 +131,7 @@ def test_pieces_of_one_path_need_a_start():
 
 
 def test_given_mean_rewards_set_the_range_of_returns_aside():
-    result = certified(episode([0.99, 1.0]), discount=1, rewards_given=True)
+    result = certified(episode([0.99, 1.0]), discount=1, reward=np.ones((3, 2)))
     assert result.interval is None
     assert "reward_range" in result.notes[0]
 

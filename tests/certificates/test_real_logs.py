@@ -13,8 +13,7 @@ from experiments.certificates.cases import simulate
 from jaxoff.certificates import parts, returns
 from jaxoff.certificates.question import ask
 from jaxoff.data.digests import fingerprint
-from jaxoff.workflows.shared.certify import certify
-from tests.certificates.test_certificates import CASE, certified, one_log
+from tests.certificates.test_certificates import CASE, certificate_of, certified, one_log
 
 KEY, UNIT = jax.random.key(0), {"return_range": (0, 1)}
 
@@ -28,7 +27,7 @@ def bandit(reward, action=0, **columns):
 
 def certificate(log, policy, discount=0, **options):
     options = {"num_pairs": int(np.count_nonzero(policy)), "discount": discount, **UNIT, **options}
-    return certify(log.episodes, log.counts, np.array(policy, float), **options)
+    return certificate_of(log.episodes, np.array(policy, float), **options)
 
 
 def test_rewards_drawn_with_the_default_seed_are_covered():

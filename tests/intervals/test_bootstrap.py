@@ -8,15 +8,14 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
-from jaxoff.data.counts import Tally, frequencies
+from jaxoff.data.blocks import Tallied
 from jaxoff.data.tally import count_cells
+from jaxoff.intervals.analysis import analyse
 from jaxoff.intervals.clusters import locate
-from jaxoff.intervals.fits import fit
-from jaxoff.intervals.loops import release
-from jaxoff.intervals.problem import pose
-from jaxoff.intervals.refits import Chains, Target, start_values
-from jaxoff.intervals.resampling import prepare, resample, weights
-from jaxoff.intervals.sums import Sums
+from jaxoff.intervals.problem import Settings, Target
+from jaxoff.intervals.refits import Chains, Listed, start_values
+from jaxoff.intervals.resamples import prepare, reestimate, resample, weights
+from jaxoff.intervals.support import Sums
 from tests.helpers import logged
 
 KEY, NUMBERS = jax.random.key(3), np.arange(4, dtype=np.uint32)
@@ -50,37 +49,21 @@ def ragged(states, episodes, whole=False):
 
 def posed(data, discount, policy=None, **known):
     """Fit a policy that follows the log in every third state, and the logged behavior."""
-    counts, cell = count_cells(data)
-    problem, size = pose(counts, discount, **known), data.num_states
+    tallied, size = Tallied(data, *count_cells(data)), data.num_states
     follows = (np.arange(size) % 3 == 0) & (policy is None)
     policy = np.random.default_rng(1).dirichlet([1] * 3, size) if policy is None else policy
-    fits = [fit(problem, policy, x, np.array([-1.0, 1.0])) for x in (follows, np.ones(size, bool))]
-    return problem, locate(data, cell, problem), fits
-
-
-def refitted(data, weight, each, discount, horizon=None, **known):
-    counts, cell = count_cells(data)
-    weight = weight[np.arange(data.num_episodes) if data.cluster is None else data.cluster]
-    steps, pair = Tally.of(weight[data.episode], data.reward), data.state * data.num_actions
-    stopped, censored = (
-        steps.gathered(np.where(x, pair + data.action, data.available.size), data.available.shape)
-        for x in (data.stopped, data.censored)
-    )
-    starts = np.bincount(data.initial_state + 1, weight, data.num_states + 1)[1:]
-    cells = steps.gathered(cell, counts.cells.count.shape)
-    counts = jo.Counts(counts.layout, cells, stopped, censored, starts, np.True_)
-    model = release(jo.estimate(counts, discount, **known), counts, each.released)
-    policy = np.where(each.logged[:, None], frequencies(counts), each.policy)
-    return jo.value(model, policy, horizon=horizon)
+    targets = [Target(policy, x) for x in (follows, np.ones(size, bool))]
+    found = analyse(tallied, targets, Settings(discount, **known))
+    return found.problem, locate(data, tallied.cell, found.problem), found.fits
 
 
 def assert_refits(data, discount, policy=None, **known):
     problem, steps, fits = posed(data, discount, policy, **known)
-    shared = prepare(problem, steps, fits)
-    table = np.asarray(weights(KEY, NUMBERS, data.num_episodes + 1), float)[1:]
-    expected = [[refitted(data, w, x, discount, **known) for x in fits] for w in table.T]
+    shared, policies = prepare(problem, steps, fits), [(x.target, x.loops) for x in fits]
+    tallied = Tallied(data, *count_cells(data))
+    expected = reestimate(tallied, problem.settings, policies, KEY, NUMBERS)
     assert np.std(expected, axis=0).min() > 1e-3
-    np.testing.assert_allclose(resample(KEY, NUMBERS, shared), expected, rtol=1e-9)
+    np.testing.assert_allclose(resample(shared, KEY, NUMBERS), expected, rtol=1e-9)
     return shared, fits
 
 
@@ -89,7 +72,7 @@ def assert_refits(data, discount, policy=None, **known):
 def test_resamples_follow_every_rule_of_the_estimator(x64, states, episodes, discount):
     data = ragged(states, episodes)
     _, (first, _) = assert_refits(data, discount)
-    model, used = jo.estimate(jo.count(data), discount), first.solved.slopes.occupancy > 0
+    model, used = jo.estimate(jo.count(data), discount), first.point.occupancy > 0
     assert all(np.any(x * used) for x in (model.pooled.going_on, model.background.weight[..., 0]))
 
 
@@ -108,11 +91,11 @@ def test_only_whole_episodes_make_the_logged_value_their_mean_return(x64):
     assert prepare(*posed(data, 0.99)).column.tolist() == [0, 1]
 
 
-def test_a_loop_that_was_released_stays_so(x64):
+def test_a_loop_that_was_taken_for_an_accident_stays_so(x64):
     ends = [(0, 0, reward, 0, "terminated") for reward in range(4)]
     data = logged([*ends, (0, 0, 1, 1, ""), (1, 0, 0, 1, ""), (1, 1, 3, 0, "terminated")], 2, 2)
     _, (first, _) = assert_refits(data, 1.0, np.array([[1.0, 0], [1, 0]]))
-    assert first.released[1, 0]
+    assert first.loops.pairs[1, 0]
 
 
 def test_weights_are_positive_exponential_and_independent():
@@ -134,10 +117,10 @@ def test_traced_and_padded_logs_give_the_same_resamples(dtype):
     )
     inputs = problem, locate(padded, count_cells(padded)[1], problem), fits
     batch = jax.tree.map(lambda x: np.stack([x, x]), inputs)
-    found = jax.jit(jax.vmap(lambda x: resample(KEY, NUMBERS, prepare(*x))))(batch)
+    found = jax.jit(jax.vmap(lambda x: resample(prepare(*x), KEY, NUMBERS)))(batch)
     assert found.dtype == dtype
     with jax.enable_x64():
-        expected = resample(KEY, NUMBERS, prepare(problem, steps, fits))
+        expected = resample(prepare(problem, steps, fits), KEY, NUMBERS)
     np.testing.assert_allclose(found[1], expected, rtol=0, atol=100 * np.finfo(dtype).eps)
 
 
@@ -145,5 +128,5 @@ def test_traced_and_padded_logs_give_the_same_resamples(dtype):
 def test_a_chain_that_is_singular_but_for_rounding_has_no_value(x64, exit_chance, value):
     one, links = np.ones((1, 1)), Sums(np.zeros(1, int), (np.zeros((1, 1), int),), 1)
     chains = Chains(links, (1 - exit_chance) * one[None], 0 * one, one, one)
-    target = Target(None, None, None, one[0], one[0])
+    target = Listed(None, None, None, None, one[0], one[0])
     np.testing.assert_allclose(jax.jit(start_values)(chains, one, target, None), value)

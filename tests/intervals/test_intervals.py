@@ -8,9 +8,12 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
-from jaxoff.intervals.student import student_quantile
-from jaxoff.workflows.shared import blocks
+from jaxoff.data import blocks
+from jaxoff.data.tally import find_cells, recount
+from jaxoff.intervals.corrections import student_quantile
+from jaxoff.intervals.problem import Settings
 from jaxoff.workflows.shared.assessment import LOGGED, assess
+from jaxoff.workflows.shared.options import Options
 from tests.helpers import REF_BEHAVIOR, REF_TARGET, assert_lowers_for_cuda, keys, random_tables
 
 TRANSITION, REWARD, START, TARGET = random_tables(0, states=4, actions=2, density=1)
@@ -38,6 +41,11 @@ def walked(seed, episodes, limit=4, stop=0.0):
     return jo.Episodes(*columns, np.array(boundaries), first, available, np.False_, np.True_)
 
 
+def assessed(data, horizon=None, confidence=0.95, bootstrap=0):
+    options = Options(0.9, confidence, None, None, bootstrap=bootstrap)
+    return assess(jo.logs.read(data), {"target": TARGET}, Settings(0.9, horizon=horizon), options)
+
+
 def weighted_value(data, weight, policy, discount, horizon):
     """The model-based estimate when each episode counts `weight` times."""
     each, pair = weight[data.episode], data.state * 2 + data.action
@@ -59,8 +67,9 @@ def weighted_value(data, weight, policy, discount, horizon):
 @pytest.mark.parametrize(("horizon", "stop"), [(None, 0), (None, 0.1), (3, 0)])
 def test_episode_scores_are_the_derivatives_of_the_estimate(horizon, stop):
     data = walked(1, 1500, stop=stop)
-    found = assess(jo.logs.read(data), {"target": TARGET}, 0.9, horizon=horizon)
-    for name, sums, policy in zip(found.fits, found.scores.sums, (TARGET, None), strict=True):
+    found = assessed(data, horizon)
+    by_episode = found.analysis.clusters.sums
+    for name, sums, policy in zip(found.names, by_episode, (TARGET, None), strict=True):
         values = [
             weighted_value(data, 1 + 1e-4 * (np.arange(1500) == i), policy, 0.9, horizon)
             for i in range(-1, 25)
@@ -77,7 +86,7 @@ def test_the_kernel_gives_the_workflows_interval_and_blocks_change_nothing(monke
     expected = jo.intervals.delta_method(data, TARGET, 0.9, baseline="logged")
     assert expected.unseen_probability > 0
     monkeypatch.setattr(blocks, "BLOCK", 4)
-    found = assess(jo.logs.read(data), {"target": TARGET}, 0.9).interval("target", LOGGED)
+    found = assessed(data).interval("target", LOGGED)
     np.testing.assert_allclose(jax.tree.leaves(found), jax.tree.leaves(expected), rtol=1e-9)
 
 
@@ -119,14 +128,15 @@ def test_a_study_finds_the_nominal_coverage_and_width():
 def test_the_bootstrap_agrees_with_the_delta_method_on_clusters():
     data, user = walked(3, 600), np.arange(600) % 60
     effect = np.random.default_rng(0).normal(size=60)[user][data.episode]
-    log = jo.logs.read(dataclasses.replace(data, reward=data.reward + effect, cluster=user))
-    delta, resampled = (assess(log, {"target": TARGET}, 0.9, bootstrap=n) for n in (0, 512))
+    log = dataclasses.replace(data, reward=data.reward + effect, cluster=user)
+    delta, resampled = (assessed(log, bootstrap=n) for n in (0, 512))
     for baseline in (None, LOGGED):
         first, second = (x.interval("target", baseline) for x in (delta, resampled))
         assert second.stderr == pytest.approx(first.stderr, rel=0.1)
         assert second.upper - second.lower == pytest.approx(first.upper - first.lower, rel=0.15)
     # Most of this error is between users, so only the resamples can have shown it.
-    assert resampled.resamples[0].std() == pytest.approx(delta.interval("target").stderr, rel=0.1)
+    spread = resampled.analysis.resamples[0].std()
+    assert spread == pytest.approx(delta.interval("target").stderr, rel=0.1)
 
 
 @pytest.mark.parametrize("confidence", [0.5, 0.95, 0.9999])
@@ -141,8 +151,8 @@ def test_intervals_nest_and_follow_the_scale_of_rewards(seed):
     data = walked(seed, 4 + 5 * seed)
 
     def ends(scale, confidence):
-        log = jo.logs.read(dataclasses.replace(data, reward=scale * data.reward))
-        found = assess(log, {"target": TARGET}, 0.9, confidence=confidence).interval("target")
+        log = dataclasses.replace(data, reward=scale * data.reward)
+        found = assessed(log, confidence=confidence).interval("target")
         return np.array([found.lower, found.value, found.upper])
 
     wide, narrow = ends(1, 0.99), ends(1, 0.8)
@@ -162,3 +172,48 @@ def test_bad_arguments_are_refused():
             jo.intervals.delta_method(data, TARGET, 0.9, **options)
     with pytest.raises(TypeError, match="expected Episodes"):
         jo.intervals.delta_method(jo.count(data), TARGET, 0.9)
+
+
+def shrunk(counts, discount):
+    """A user's estimator, which moves a fifth of each row's mass to all states alike."""
+    total = counts.layout.per_cell(counts.outcomes + (counts.outcomes == 0))
+    return jo.estimators.Rows(0.8 * counts.cells.count / total, 0.2 * (counts.outcomes > 0))
+
+
+def test_a_users_estimator_gets_an_interval_from_its_own_gradient(x64):
+    data = walked(4, 400, limit=50)
+    report = jo.evaluate(data, TARGET, 0.9, estimator=shrunk)
+
+    def estimate(weight):
+        counts = recount(data, *find_cells(data), weight)
+        return float(jo.value(jo.estimate(counts, 0.9, estimator=shrunk), TARGET))
+
+    assert report.value == pytest.approx(estimate(np.ones(400)), rel=1e-12)
+    left_out = [estimate(1.0 * (np.arange(400) != i)) for i in range(400)]
+    assert report.stderr == pytest.approx(np.sqrt(399 * np.var(left_out)), rel=0.05)
+    resampled = jo.evaluate(data, TARGET, 0.9, estimator=shrunk, bootstrap=400)
+    assert resampled.stderr == pytest.approx(report.stderr, rel=0.1)
+    assert abs(report.value - jo.evaluate(data, TARGET, 0.9).value) > report.stderr / 2
+    assert "Estimator shrunk." in str(report).replace("\n", " ")
+
+
+@pytest.mark.parametrize("unseen", ["pooled", "self_loop", "terminate"])
+def test_the_rule_for_unseen_pairs_moves_the_value_and_not_the_ends(x64, unseen):
+    data, known = walked(2, 5), {"reward_range": (-9, 9)}
+    report = jo.evaluate(data, TARGET, 0.9, unseen=unseen, **known)
+    model = jo.estimate(jo.count(data), 0.9, unseen=unseen)
+    assert report.value == pytest.approx(float(jo.value(model, TARGET)), rel=1e-12)
+    pooled = jo.evaluate(data, TARGET, 0.9, **known)
+    assert report.unseen_probability == pytest.approx(pooled.unseen_probability)
+    assert report.interval == pytest.approx(pooled.interval, rel=0.15)
+    assert (report.unseen_rule, report.value == pooled.value) == (unseen, unseen == "pooled")
+
+
+def test_a_faulty_estimator_is_named():
+    def halved(counts, discount):
+        return jo.estimators.Rows(jo.estimators.sample_mean(counts, discount).probability / 2)
+
+    with pytest.raises(ValueError, match="is not a distribution"):
+        jo.evaluate(walked(2, 5), TARGET, 0.9, estimator=halved)
+    with pytest.raises(TypeError, match="must be a function"):
+        jo.evaluate("no such file.csv", TARGET, 0.9, estimator="minimax")

@@ -4,15 +4,16 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any
 
+from jaxoff.estimators.transitions import Estimator, sample_mean
+from jaxoff.estimators.unseen import Unseen
 from jaxoff.logs.assembly import Ends
-from jaxoff.logs.known import read_inputs
 from jaxoff.logs.reading import Columns
 from jaxoff.workflows.evaluate.result import Comparison
 from jaxoff.workflows.shared import findings, notes
-from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess, read_resamples
+from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess
 from jaxoff.workflows.shared.certify import certify
+from jaxoff.workflows.shared.options import Options, Range
 from jaxoff.workflows.shared.report import Estimate, Report
-from jaxoff.workflows.shared.settings import Range, read_settings, settled
 
 
 def evaluate(
@@ -27,6 +28,8 @@ def evaluate(
     reward: Any = None,
     initial: Any = None,
     follow_logged: bool = False,
+    estimator: Estimator = sample_mean,
+    unseen: Unseen = "pooled",
     independent: bool = True,
     bootstrap: int = 0,
     seed: int = 0,
@@ -56,6 +59,8 @@ def evaluate(
         reward: Mean rewards to use instead of the log's: `{state: {action: reward}}`, or an array.
         initial: A start to use instead of the log's: a state, `{state: probability}`, or an array.
         follow_logged: Act as the log does in states that the policy omits, instead of raising.
+        estimator: A function from `jo.estimators`, or your own, as in `jo.estimate`.
+        unseen: The rule that gives pairs without data their value, as in `jo.estimate`.
         independent: For the certificate: False if the logger adapted, if outcomes decided when
             logging stopped, or for pieces of one long path, which need `initial` too.
         bootstrap: Resample the episodes or clusters this many times, instead of the delta method.
@@ -75,13 +80,13 @@ def evaluate(
         raise TypeError(
             "evaluate takes one policy; for several, use jo.compare(log, {name: policy})"
         )
-    reports, _ = _evaluated(
-        log, {"policy": policy}, discount, confidence, reward_range, return_range,
+    options = Options(
+        discount, confidence, reward_range, return_range,
         horizon=horizon, reward=reward, initial=initial, follow_logged=follow_logged,
-        independent=independent, bootstrap=bootstrap, seed=seed,
+        estimator=estimator, unseen=unseen, independent=independent, bootstrap=bootstrap, seed=seed,
         columns=columns, ends=ends, decimal=decimal, encoding=encoding,
     )  # fmt: skip
-    return reports["policy"]
+    return _evaluated(log, {"policy": policy}, options)[0]["policy"]
 
 
 def compare(
@@ -114,8 +119,8 @@ def compare(
         raise ValueError(f"baseline is {baseline!r}; expected one of {[*policies, LOGGED]}")
     if unknown := set(options) - set(evaluate.__kwdefaults__ or ()):
         raise TypeError(f"compare has no option {unknown.pop()!r}")
-    settings = discount, confidence, reward_range, return_range
-    reports, assessment = _evaluated(log, policies, *settings, **options)
+    given = Options(discount, confidence, reward_range, return_range, **options)
+    reports, assessment = _evaluated(log, policies, given)
 
     def difference(name: str, other: str) -> Estimate:
         return findings.as_estimate(assessment.interval(name, other))
@@ -124,45 +129,28 @@ def compare(
     if baseline == LOGGED and not assessment.behavior_ends:
         others = []
     differences = {name: difference(name, baseline) for name in others}
-    discount = float(assessment.problem.model.discount)
+    discount = float(assessment.analysis.problem.settings.discount)
     return Comparison(reports, baseline, differences, difference, discount)
 
 
 def _evaluated(
-    source: Any,
-    supplied: Mapping[str, Any],
-    discount: float | None,
-    confidence: float,
-    reward_range: Range,
-    return_range: Range,
-    *,
-    horizon: int | None = None,
-    reward: Any = None,
-    initial: Any = None,
-    follow_logged: bool = False,
-    independent: bool = True,
-    bootstrap: int = 0,
-    seed: int = 0,
-    **reading: Any,
+    source: Any, supplied: Mapping[str, Any], options: Options
 ) -> tuple[dict[str, Report], Assessment]:
-    shared = read_settings(discount, confidence, horizon, reward_range, return_range, seed)
-    bootstrap = read_resamples(bootstrap)
-    log, policies, _, reward, shared["initial"] = read_inputs(
-        source, list(supplied.values()), reward, initial, **reading
-    )
-    shared["discount"] = settled(shared["discount"], log.episodes)
-    tables = {name: x.probabilities for name, x in zip(supplied, policies, strict=True)}
-    assessment = assess(
-        log, tables, reward=reward, follow_logged=follow_logged, bootstrap=bootstrap, **shared
-    )
-    shared |= {"independent": independent, "place": log.name_step}
-    shared["rewards_given"] = reward is not None
+    options = options.checked()
+    inputs, settings = options.read(source, list(supplied.values()))
+    log, policies = inputs.log, dict(zip(supplied, inputs.policies, strict=True))
+    tables = {name: policy.probabilities for name, policy in policies.items()}
+    assessment = assess(log, tables, settings, options)
     certificates = {
-        name: certify(log.episodes, log.counts, x.probabilities, num_pairs=x.num_pairs, **shared)
-        for name, x in zip(supplied, policies, strict=True)
-    }
-    reports = findings.reports(log, assessment, certificates)
+        name: certify(
+            log.episodes, log.counts, policy.probabilities, settings, num_pairs=policy.num_pairs,
+            confidence=options.confidence, independent=options.independent, seed=options.seed,
+            place=log.name_step,
+        )
+        for name, policy in policies.items()
+    }  # fmt: skip
+    reports = findings.reports(assessment, certificates)
     for name, report in reports.items():  # Only a user's policy can have a misspelled label.
-        slips = notes.on_labels(log, assessment.problem, assessment.fits[name])
+        slips = notes.on_labels(assessment, assessment.fit(name))
         reports[name] = dataclasses.replace(report, notes=(*slips, *report.notes))
     return reports, assessment

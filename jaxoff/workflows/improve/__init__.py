@@ -1,1 +1,1 @@
-"""`improve`: `splitting` halves the log, and `advice` fits to one half and tests on the other."""
+"""`improve`: the `driver` halves the log, fits a policy to one half and tests it on the other."""

@@ -1,23 +1,29 @@
 """Finds a better policy from a real log, and tests it on episodes that it was not fitted to."""
 
+import dataclasses
 from typing import Any
 
 import numpy as np
+from jaxtyping import Bool, Float, Int
 
+from jaxoff.data.blocks import select
+from jaxoff.data.digests import fingerprint
+from jaxoff.data.episodes import Episodes, cluster_of
+from jaxoff.decisions.advice import HELD_OUT, Advice, advise, roles
+from jaxoff.intervals.problem import Settings
 from jaxoff.logs import known
 from jaxoff.logs.assembly import Ends
-from jaxoff.logs.known import read_allowed
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.log import Log
 from jaxoff.logs.reading import Columns, read
-from jaxoff.runtime import divide
-from jaxoff.workflows.improve.advice import NAME, Advice, advise
+from jaxoff.runtime import divide, workflow_settings
 from jaxoff.workflows.improve.result import Change, Improvement
-from jaxoff.workflows.improve.splitting import split
 from jaxoff.workflows.shared import findings
+from jaxoff.workflows.shared.assessment import LOGGED, Assessment, tallied
 from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges, one_path
-from jaxoff.workflows.shared.settings import Range, read_settings, settled
+from jaxoff.workflows.shared.options import Options, Range, settled
 
+NAME = "policy"
 _DEPENDENT = (
     "No certified interval: the held-out episodes may depend on those that the policy was fitted "
     "to, as with a logger that adapts or pieces of one long path."
@@ -70,38 +76,82 @@ def improve(
     >>> better.policy, better.recommended
     ({'new': {'call': 1.0}}, True)
     """
-    settings = read_settings(discount, confidence, None, reward_range, return_range, seed)
+    options = Options(discount, confidence, reward_range, return_range, seed=seed).checked()
     starts = known.read_starts(initial)
     log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
-    settings["discount"] = settled(settings["discount"], log.episodes)
-    check_ranges(log.episodes, settings["discount"], reward_range, return_range, log.name_step)
-    halves = split(log.episodes, settings["seed"])
-    log, mask = read_allowed(
+    settings = options.settings(settled(options.discount, log.episodes), None, None)
+    check_ranges(log.episodes, settings, log.name_step)
+    halves = split(log.episodes, options.seed)
+    log, mask = known.read_allowed(
         log.extended(starts), {} if allowed is None else allowed, decimal=decimal, encoding=encoding
     )
-    settings["initial"] = known.place_starts(log, starts)
-    found = advise(log, *halves, mask, **settings)
+    settings = dataclasses.replace(settings, initial=known.place_starts(log, starts))
+    fitting, advice, tested = advised(log, *halves, mask, settings, options.confidence)
+    held, policy = tested.log, advice.target.probabilities[: len(log.states)]
     certificate = Certificate(None, (_DEPENDENT,), {})
     if independent and not one_path(log.episodes, independent):
-        data, pairs = (found.held.episodes, found.held.counts), int(np.count_nonzero(found.policy))
-        certificate = certify(*data, found.policy, num_pairs=max(pairs, 1), **settings)
+        certificate = certify(
+            held.episodes, held.counts, policy, settings, confidence=options.confidence,
+            num_pairs=max(int(np.count_nonzero(policy)), 1), seed=options.seed,
+        )  # fmt: skip
     return Improvement(
-        recommended=found.recommended,
-        policy=labelled_policy(log.states, log.actions, found.policy),
-        report=findings.reports(found.held, found.assessment, {NAME: certificate})[NAME],
-        changes=_changes(log, found),
-        caution=found.caution,
-        num_fitted=log.episodes.num_episodes - found.held.episodes.num_episodes,
-        held_out=found.held,
-        discount=settings["discount"],
+        recommended=bool(advice.recommended),
+        policy=labelled_policy(log.states, log.actions, policy),
+        report=findings.reports(tested, {NAME: certificate})[NAME],
+        changes=_changes(fitting, policy),
+        caution=float(advice.caution),
+        num_fitted=fitting.episodes.num_episodes,
+        held_out=held,
+        discount=settings.discount,
     )
 
 
-def _changes(log: Log, found: Advice) -> tuple[Change, ...]:
-    steps = found.visits.sum(axis=1, keepdims=True)
-    logged = divide(found.visits, steps)
-    more = np.where(found.policy > logged + 1e-9, steps * (found.policy - logged), 0)
+def split(episodes: Episodes, seed: int) -> tuple[Int[np.ndarray, " N"], Int[np.ndarray, " N"]]:
+    """Return each episode's role, and the place of its cluster in a shuffle.
+
+    The shuffle follows the seed and the log's content.
+    """
+    unit, (order, digest) = cluster_of(episodes), fingerprint(episodes)
+    place = np.empty(len(order), np.int32)
+    place[order] = np.random.default_rng([seed, *digest.tolist()]).permutation(len(order))
+    return roles(len(order))[place][unit], place[unit]
+
+
+def advised(
+    log: Log,
+    role: Int[np.ndarray, " N"],
+    place: Int[np.ndarray, " N"],
+    allowed: Bool[np.ndarray, "S A"],
+    settings: Settings,
+    confidence: float,
+) -> tuple[Log, Advice, Assessment]:
+    """Halve a log as `split` says. Return the fitted half, the advice, and its held-out test."""
+    order = np.argsort(place, kind="stable")
+    scored, fitted = np.split(order, [np.count_nonzero(role == HELD_OUT)])
+    fitting, held = _subset(log, fitted, place), _subset(log, scored, place)
+    with workflow_settings():
+        data = tallied(held, settings)
+        advice = advise(
+            tallied(fitting, settings), role[fitted], data, settings, confidence, allowed
+        )
+        tested = Assessment(held, data, (NAME, LOGGED), advice.analysis, confidence)
+        tested.check(follow_logged=True)
+    return fitting, advice, tested
+
+
+def _subset(log: Log, order: Int[np.ndarray, " M"], place: Int[np.ndarray, " N"]) -> Log:
+    """Return a log of these episodes, with its clusters numbered by their places."""
+    episodes, _ = select(log.episodes, order)
+    if episodes.cluster is not None:
+        episodes = dataclasses.replace(episodes, cluster=place[order] - place[order[0]])
+    return dataclasses.replace(log, episodes=episodes)
+
+
+def _changes(fitting: Log, policy: Float[np.ndarray, "S A"]) -> tuple[Change, ...]:
+    steps = fitting.counts.visits.sum(axis=1, keepdims=True)
+    logged = divide(fitting.counts.visits, steps)
+    more = np.where(policy > logged + 1e-9, steps * (policy - logged), 0)
     return tuple(
-        Change(*labels, float(logged[pair]), float(found.policy[pair]))
-        for labels, pair, _ in largest_pairs(log.states, log.actions, more)
+        Change(*labels, float(logged[pair]), float(policy[pair]))
+        for labels, pair, _ in largest_pairs(fitting.states, fitting.actions, more)
     )

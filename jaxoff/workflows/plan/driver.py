@@ -19,7 +19,7 @@ from jaxoff.runtime import fetched, workflow_settings
 from jaxoff.workflows.plan.notes import notes
 from jaxoff.workflows.plan.result import LackingPair, Option, Plan
 from jaxoff.workflows.plan.sources import FEW_STEPS, Goal, Source, from_log, from_model
-from jaxoff.workflows.shared.settings import Range, read_settings
+from jaxoff.workflows.shared.options import Options, Range
 
 _TRUST_STEPS = 30
 
@@ -77,20 +77,16 @@ def plan(
     if isinstance(log, MDP):
         check_model(log)
         discount = float(log.discount) if discount is None else discount
-    settings = read_settings(discount, confidence, horizon, reward_range, return_range, seed=0)
-    confidence, _ = settings.pop("confidence"), settings.pop("seed")
+    options = Options(
+        discount, confidence, reward_range, return_range,
+        horizon=horizon, reward=reward, initial=initial, follow_logged=bool(follow_logged),
+        columns=columns, ends=ends, decimal=decimal, encoding=encoding,
+    ).checked()  # fmt: skip
     width = float(checks.scalar("width", width, 0, math.inf, "()"))
-    limit = checks.limit("step_limit", step_limit)
-    settings |= {"reward": reward, "initial": initial}
-    goal = Goal(width, confidence, limit, bool(follow_logged), settings)
-    reading = {"columns": columns, "ends": ends, "decimal": decimal, "encoding": encoding}
+    goal = Goal(width, checks.limit("step_limit", step_limit), options)
     with workflow_settings():
-        if not isinstance(log, MDP):
-            source = from_log(log, policy, behavior, goal, **reading)
-        elif given := [name for name, x in reading.items() if x is not None]:
-            raise ValueError(f"{given[0]} is for reading a log, but this is a model")
-        else:
-            source = from_model(log, policy, behavior, goal)
+        start = from_model if isinstance(log, MDP) else from_log
+        source = start(log, policy, behavior, goal)
         return _planned(source, goal, _limits(source, exploration, max_loss))
 
 
@@ -141,7 +137,7 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
         width=goal.width,
         present_width=source.present_width,
         notes=tuple(notes(source, goal, limits, best, options)),
-        confidence=goal.confidence,
+        confidence=goal.options.confidence,
         discount=float(source.mdp.discount),
         step_limit=source.step_limit,
         num_episodes=source.num_episodes,

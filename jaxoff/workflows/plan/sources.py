@@ -7,24 +7,22 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float
 
+from jaxoff.data.blocks import grown
 from jaxoff.data.checks import read_probabilities
 from jaxoff.data.counts import Counts, Tally
 from jaxoff.data.episodes import cut_off
 from jaxoff.data.mdp import MDP
-from jaxoff.intervals.assembly import sandwich
-from jaxoff.intervals.fits import Fit, fit
-from jaxoff.intervals.influence import markov_variance
-from jaxoff.intervals.problem import pose
-from jaxoff.logs.known import read_inputs
+from jaxoff.intervals.analysis import Analysis
+from jaxoff.intervals.fit import Fit, fit, stepwise_variance
+from jaxoff.intervals.problem import Target, pose
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
 from jaxoff.planning.forecast import Forecast, forecast
 from jaxoff.planning.lifetime import Lifetime, natural_limit
-from jaxoff.runtime import divide
+from jaxoff.runtime import divide, fetched
 from jaxoff.solvers.evaluation import value
-from jaxoff.workflows.shared.assessment import Assessment, assess
-from jaxoff.workflows.shared.blocks import grown
-from jaxoff.workflows.shared.settings import settled
+from jaxoff.workflows.shared.assessment import assess
+from jaxoff.workflows.shared.options import Options
 
 FEW_STEPS = 10  # With fewer, a pilot says too little of a pair.
 _AMPLE = 1e12
@@ -33,13 +31,11 @@ _PRIOR_STEPS = np.append(0, np.geomspace(0.01, 1000, 11))
 
 @dataclasses.dataclass(frozen=True)
 class Goal:
-    """The checked options. `settings` are those that `assess` and `pose` share."""
+    """The wanted width, the step limit of new episodes, and the options of their evaluation."""
 
     width: float
-    confidence: float
     step_limit: int | None
-    follow_logged: bool
-    settings: Mapping[str, Any]
+    options: Options
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -83,17 +79,22 @@ def from_model(mdp: MDP, policy: Any, behavior: Any, goal: Goal) -> Source:
     """Fit the policy to the counts that ample data would give, as `evaluate` would."""
     if any(isinstance(x, Mapping | str) for x in (policy, behavior)):
         raise TypeError("a model has no labels; give [S, A] probabilities or [S] actions")
-    discount = np.float64(goal.settings["discount"])
+    options = goal.options
+    for name in ("columns", "ends", "decimal", "encoding"):
+        if getattr(options, name) is not None:
+            raise ValueError(f"{name} is for reading a log, but this is a model")
+    discount = np.float64(options.discount)
     mdp = dataclasses.replace(mdp.astype(np.float64).unshared(), discount=discount)
     target, logged = read_probabilities(policy, mdp.available, discount.dtype)[0], None
     if behavior is not None:
         logged = read_probabilities(behavior, mdp.available, discount.dtype, "behavior")[0]
-    worth = float(value(mdp, target, horizon=goal.settings["horizon"]))
-    problem, nowhere = pose(_ample_counts(mdp), **goal.settings), np.zeros(len(target), bool)
-    fitted = _sighted(fit(problem, target, nowhere, np.array([worth, worth])))
-    limit = goal.step_limit or problem.horizon or int(natural_limit(mdp, target))
+    worth = float(value(mdp, target, horizon=options.horizon))
+    problem = pose(_ample_counts(mdp), options.settings(discount, options.reward, options.initial))
+    nowhere = np.zeros(len(target), bool)
+    fitted = _with_scale(fit(Target(target, nowhere), problem, np.array([worth])))
+    limit = goal.step_limit or options.horizon or int(natural_limit(mdp, target))
     return Source(
-        mdp, forecast(problem, fitted, goal.width, goal.confidence),
+        mdp, forecast(problem, fitted, goal.width, options.confidence),
         Lifetime.limited(limit), limit, target, logged, problem.counts.visits, nowhere,
         ~mdp.terminal, range(mdp.num_states), range(mdp.num_actions),
     )  # fmt: skip
@@ -106,16 +107,11 @@ def _ample_counts(mdp: MDP) -> Counts:
     return Counts(mdp.layout, cells, none, none, _AMPLE * mdp.initial, np.True_)
 
 
-def from_log(source: Any, policy: Any, behavior: Any, goal: Goal, **reading: Any) -> Source:
+def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
     """Read a pilot, and assess the policy on it as `evaluate` does."""
-    settings = dict(goal.settings)
-    log, [given], stated, settings["reward"], settings["initial"] = read_inputs(
-        source, [policy], settings["reward"], settings["initial"], behavior, **reading
-    )
-    settings["discount"] = settled(settings["discount"], log.episodes)
-    settings |= {"confidence": goal.confidence, "follow_logged": goal.follow_logged}
-    assessment = assess(log, {"policy": given.probabilities}, **settings)
-    problem, fitted = assessment.problem, _sighted(assessment.fits["policy"])
+    (log, [given], stated, _, _), settings = goal.options.read(source, [policy], behavior)
+    assessment = assess(log, {"policy": given.probabilities}, settings, goal.options)
+    problem, fitted = assessment.analysis.problem, _with_scale(assessment.fit("policy"))
     counts, interval = problem.counts, assessment.interval("policy")
     target = grown(given.probabilities, counts.num_states)
     named, shown = np.asarray(target.any(axis=1)), counts.visits.any(axis=1)
@@ -123,20 +119,21 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal, **reading: Any
     if stated is not None:
         table = grown(stated.probabilities, counts.num_states)
         logged = np.where(table.any(axis=1, keepdims=True), table, logged)
-    mdp = problem.model
+    mdp = fetched(problem.settings.model(counts))
     if counts.starts.any():  # A stated start changes the value, not where episodes are collected.
         mdp = dataclasses.replace(mdp, initial=counts.starts / counts.starts.sum())
     width = float(interval.upper - interval.lower)
     return Source(
-        mdp, _forecast(log, assessment, goal.width).matched(width),
-        *_lifetime(log, float(mdp.discount), goal.step_limit), fitted.policy * mdp.available,
-        logged, counts.visits, ~named & goal.follow_logged, named | shown,
+        mdp, _forecast(assessment.analysis, goal.width, assessment.confidence).matched(width),
+        *_lifetime(log, float(mdp.discount), goal.step_limit),
+        fitted.target.policy(counts) * mdp.available,
+        logged, counts.visits, ~named & goal.options.follow_logged, named | shown,
         log.states, log.actions, log.episodes.num_episodes, width, log,
     )  # fmt: skip
 
 
-def _sighted(fitted: Fit) -> Fit:
-    if fitted.ranges.blind:
+def _with_scale(fitted: Fit) -> Fit:
+    if fitted.plausible.scaleless:
         raise ValueError(
             "every reward is 0, so nothing tells how much data is enough; state reward_range "
             "(--reward-range), or start from a pilot that earns something"
@@ -144,15 +141,14 @@ def _sighted(fitted: Fit) -> Fit:
     return fitted
 
 
-def _forecast(log: Log, assessment: Assessment, wanted: float) -> Forecast:
+def _forecast(analysis: Analysis, wanted: float, confidence: float) -> Forecast:
     """Count the pilot's data, and take new clusters to inflate the variance as its own do."""
-    problem, fitted, scores = assessment.problem, assessment.fits["policy"], assessment.scores
-    terms, sums, confidence = fitted.point.terms, scores.sums[0], assessment.confidence
-    shown = sandwich(problem, terms, sums, scores, assessment.dependent, confidence).variance
-    if not assessment.dependent:  # An excess within twice its own error is taken for chance.
-        shown -= 2 * np.sqrt((sums**4).sum())
-    markov = markov_variance(problem, terms)
-    inflation = max(shown / markov, 1) if markov > 0 else 1
+    problem, fitted, clusters = analysis.problem, analysis.fits[0], analysis.clusters
+    shown = analysis.error(0, None, confidence).variance
+    if not analysis.clustered:  # An excess within twice its own error is taken for chance.
+        shown -= 2 * np.sqrt((clusters.sums[0] ** 4).sum())
+    by_step = stepwise_variance(problem, fitted.point, fitted.noise)
+    inflation = max(shown / by_step, 1) if by_step > 0 else 1
     parts = forecast(problem, fitted, wanted, confidence)
     return dataclasses.replace(
         parts,
@@ -160,8 +156,8 @@ def _forecast(log: Log, assessment: Assessment, wanted: float) -> Forecast:
         start=inflation * parts.start,
         held=np.where(fitted.unseen > 0, 0, problem.counts.visits),
         starts=problem.counts.starts.sum(),
-        clusters=np.float64(scores.num_clusters),
-        cluster_size=np.float64(log.episodes.num_episodes / scores.num_clusters),
+        clusters=np.float64(clusters.num_clusters),
+        cluster_size=np.float64(len(analysis.returns) / clusters.num_clusters),
     )
 
 

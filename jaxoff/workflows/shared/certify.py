@@ -13,7 +13,8 @@ from jaxoff.certificates.returns import refuted
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
-from jaxoff.runtime import ArrayLike
+from jaxoff.intervals.problem import Settings
+from jaxoff.runtime import ArrayLike, workflow_settings
 
 _TELLING_CUTS = 10  # So many episodes in a row do not by chance begin where the last one ended.
 _MEAN_REWARDS = (
@@ -47,16 +48,11 @@ def certify(
     episodes: Episodes,
     counts: Counts,
     policy: ArrayLike,
+    settings: Settings,
     *,
     num_pairs: int,
-    discount: float,
-    horizon: int | None = None,
     confidence: float = 0.95,
-    reward_range: ArrayLike = None,
-    return_range: ArrayLike = None,
-    initial: ArrayLike = None,
     independent: bool = True,
-    rewards_given: bool = False,
     seed: int = 0,
     place: Place | None = None,
 ) -> Certificate:
@@ -67,40 +63,32 @@ def certify(
         counts: Its counts.
         policy: [S, A] probabilities as supplied. Mass that a row lacks may be worth anything, so
             the interval covers every fixed way of acting there, the logger's own included.
+        settings: Those of the analysis, with None for a range that is not stated. Sums of given
+            mean rewards can leave the range of the real returns, which is then set aside.
         num_pairs: The pairs to which the policy as supplied gives mass, in the log or not. Its
             states may have been listed from the log.
-        discount: From 0 to 1.
-        horizon: Count only this many steps.
         confidence: The least chance that the interval holds the value.
-        reward_range: The (low, high) of any reward.
-        return_range: The (low, high) of the discounted return from any step onward; with a
-            horizon, over any number of steps up to it.
-        initial: The start law, if known. It may lack the mass of states that have no index.
         independent: False if the logger adapts to outcomes, if the number of episodes depends on
             them, or for pieces of one long path, which also need `initial`.
-        rewards_given: Whether the log's rewards were replaced by given means. Their sums can leave
-            the range of the real returns, so `return_range` is then set aside.
         seed: Draws the pilot, with the log's content. It must be chosen before seeing any result.
         place: Names a step, given its index, in error messages.
     """
-    lacking = _MEAN_REWARDS if rewards_given else NO_RANGE
-    return_range = None if rewards_given else return_range
-    if reward_range is None and return_range is None:
+    lacking = NO_RANGE if settings.reward is None else _MEAN_REWARDS
+    if settings.reward is not None:
+        settings = dataclasses.replace(settings, return_range=None)
+    if settings.reward_range is None and settings.return_range is None:
         return _refused(lacking)
-    unbounded = return_range is None and discount == 1 and horizon is None
-    # Rewards are checked even if they bound no return.
-    settings = reward_range, return_range, confidence, 1 if unbounded else horizon, initial
     episodes = jax.tree.map(_in_float64, episodes)
-    question = ask(episodes.available, np.dtype(float), policy, discount, *settings, num_pairs)
+    question = _question(episodes, policy, settings, confidence, num_pairs)
     question = dataclasses.replace(question, num_pairs=np.asarray(parts.pairs_charged(num_pairs)))
     episodes_in_range(episodes, question, place)
-    if unbounded:
+    if _unbounded(settings):
         return _refused(lacking)
     if episodes.cluster is not None:
         return _refused(CLUSTERED)
-    if (independent or initial is None) and one_path(episodes, independent):
+    if (independent or settings.initial is None) and one_path(episodes, independent):
         return _refused(_ONE_PATH)
-    with jax.enable_x64():
+    with workflow_settings():
         found = _parts(episodes, counts, question, independent, seed)
         void = "betting" in found and _is_void(episodes, question, found["betting"])
     found = {name: ends for name, ends in found.items() if not (void and name == "betting")}
@@ -112,20 +100,26 @@ def certify(
     return Certificate((lower, upper), (*notes, *[_REFUTED] * void), named)
 
 
-def check_ranges(
-    episodes: Episodes,
-    discount: float,
-    reward_range: ArrayLike,
-    return_range: ArrayLike,
-    place: Place,
-) -> None:
+def check_ranges(episodes: Episodes, settings: Settings, place: Place) -> None:
     """Refuse data outside a stated range, as `certify` does, but without a policy."""
-    if reward_range is not None or return_range is not None:
-        horizon = 1 if return_range is None and discount == 1 else None
+    if settings.reward_range is not None or settings.return_range is not None:
         nothing = np.zeros(episodes.available.shape)
-        settings = discount, reward_range, return_range, 0.5, horizon
-        question = ask(episodes.available, np.dtype(float), nothing, *settings)
-        episodes_in_range(episodes, question, place)
+        episodes_in_range(episodes, _question(episodes, nothing, settings, 0.5, 0), place)
+
+
+def _unbounded(settings: Settings) -> bool:
+    return settings.return_range is None and settings.discount == 1 and settings.horizon is None
+
+
+def _question(
+    episodes: Episodes, policy: ArrayLike, settings: Settings, confidence: float, num_pairs: int
+) -> Question:
+    # Rewards are checked even if they bound no return.
+    horizon = 1 if _unbounded(settings) else settings.horizon
+    return ask(
+        episodes.available, np.dtype(float), policy, settings.discount, settings.reward_range,
+        settings.return_range, confidence, horizon, settings.initial, num_pairs,
+    )  # fmt: skip
 
 
 def _refused(reason: str) -> Certificate:

@@ -5,58 +5,57 @@ import math
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
+from jaxoff.data.blocks import Index, select
 from jaxoff.data.episodes import Episodes, cluster_of, cut_off
+from jaxoff.intervals.analysis import step_discount
+from jaxoff.intervals.influence import Values
 from jaxoff.intervals.problem import Problem
-from jaxoff.intervals.ranges import step_discount
-from jaxoff.intervals.slopes import Solved
 from jaxoff.runtime import divide
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment
-from jaxoff.workflows.shared.blocks import Index, select
 from jaxoff.workflows.shared.report import Calibration
 
 MAX_TESTED_STEPS = 2**17
 _FEWEST_UNITS, _STRETCH, _PRIOR_STEPS = 20, 8, 4
 
 
-def calibration(episodes: Episodes, assessment: Assessment) -> Calibration | None:
+def calibration(assessment: Assessment) -> Calibration | None:
     """Compare the logged behavior's fitted value with the returns of the episodes seen to start."""
-    problem, solved = assessment.problem, assessment.fits[LOGGED].solved
+    episodes, analysis = assessment.log.episodes, assessment.analysis
+    problem, fitted = analysis.problem, assessment.fit(LOGGED).values
     started, lengths = episodes.initial_state >= 0, episodes.lengths
     if not (started.any() and assessment.behavior_ends):
         return None
-    cut = cut_off(episodes) & (lengths < (problem.horizon or np.inf))
+    cut = cut_off(episodes) & (lengths < (problem.settings.horizon or np.inf))
     last = episodes.boundaries[1:] - 1
-    discount = problem.model.discount
-    weight = step_discount(problem.counts, discount) ** lengths[cut]
-    completed = assessment.returns.copy()
-    completed[cut] += weight * _next_values(episodes, last[cut], problem, solved)
+    weight = step_discount(problem) ** lengths[cut]
+    completed = analysis.returns.copy()
+    completed[cut] += weight * _next_values(episodes, last[cut], problem, fitted)
     completed = completed[started]
     sums = np.bincount(cluster_of(episodes)[started], completed - completed.mean())
     variance = (sums**2).sum() * divide(len(sums), len(sums) - 1) / len(completed) ** 2
     # The fit keeps the values of one stage only, so it cannot finish an episode within a horizon.
-    usable = problem.horizon is None or not cut[started].any()
+    usable = problem.settings.horizon is None or not cut[started].any()
     return Calibration(
-        fitted=float(solved.values[episodes.initial_state[started]].mean()),
-        observed=float(assessment.returns[started].mean()),
+        fitted=float(fitted.states[episodes.initial_state[started]].mean()),
+        observed=float(analysis.returns[started].mean()),
         completed=float(completed.mean()) if usable else None,
         stderr=math.sqrt(variance) if len(sums) > 1 else None,
         cut_share=float(cut[started].mean()),
     )
 
 
-def _next_values(episodes: Episodes, steps: Index, problem: Problem, solved: Solved) -> np.ndarray:
+def _next_values(episodes: Episodes, steps: Index, problem: Problem, fitted: Values) -> np.ndarray:
     """Return v(s') after these steps, or its mean given what each shows."""
-    counts, pair = problem.counts, (episodes.state[steps], episodes.action[steps])
-    ended = counts.layout.per_pair(counts.cells.count * counts.layout.terminated)[pair]
-    going_on = 1 - divide(ended, counts.outcomes[pair] + counts.censored.count[pair])
-    mean = divide(solved.expected[pair], problem.model.discount)
+    pair = episodes.state[steps], episodes.action[steps]
+    going_on = 1 - divide(problem.steps.ended[pair], problem.steps.decided[pair])
+    mean = divide(fitted.onward[pair], problem.settings.discount)
     hidden = np.where(episodes.stopped[steps], mean, divide(mean, going_on))
     next_state = episodes.next_state[steps]
-    values = np.where(next_state >= 0, solved.later[next_state], hidden)
+    values = np.where(next_state >= 0, fitted.later[next_state], hidden)
     return np.where(episodes.terminated[steps], 0, values)
 
 
-def dependence(episodes: Episodes, problem: Problem, solved: Solved) -> dict[str, float | None]:
+def dependence(episodes: Episodes, problem: Problem, fitted: Values) -> dict[str, float | None]:
     """Test whether r + discount * v(s') depends on the step, or on the previous state.
 
     Returns p-values, or None where the log is too small. A long log is thinned evenly.
@@ -64,8 +63,8 @@ def dependence(episodes: Episodes, problem: Problem, solved: Solved) -> dict[str
     stride = -(-episodes.capacity // MAX_TESTED_STEPS)
     chosen = np.arange(0, episodes.num_episodes, stride)
     part, _ = select(episodes, chosen, MAX_TESTED_STEPS)
-    later = _next_values(part, slice(None), problem, solved)
-    outcome, step = part.reward + problem.model.discount * later, part.step
+    later = _next_values(part, slice(None), problem, fitted)
+    outcome, step = part.reward + problem.settings.discount * later, part.step
     pair = part.state.astype(np.int64) * part.num_actions + part.action
     unit = cluster_of(part)[part.episode]
     if unit.max(initial=0) + 1 < _FEWEST_UNITS:

@@ -8,18 +8,18 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from jaxoff import importance
+from jaxoff.data.blocks import grown, padded_episodes
 from jaxoff.data.episodes import Episodes
+from jaxoff.estimators.transitions import name_of
 from jaxoff.importance.double import doubly_robust_on
-from jaxoff.intervals.assembly import Interval
-from jaxoff.intervals.fits import Fit
-from jaxoff.intervals.influence import markov_variance, pair_variances
+from jaxoff.intervals.analysis import Interval
+from jaxoff.intervals.fit import Fit, pair_variances, stepwise_variance
 from jaxoff.intervals.problem import Problem
 from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
 from jaxoff.runtime import Array, inheriting, kernel, workflow_settings
 from jaxoff.workflows.shared import diagnostics, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment
-from jaxoff.workflows.shared.blocks import grown, padded_episodes
 from jaxoff.workflows.shared.certify import Certificate
 from jaxoff.workflows.shared.report import Estimate, Report, UnseenPair, VarianceSource, Weighted
 
@@ -32,30 +32,34 @@ def as_estimate(found: Interval) -> Estimate:
     return Estimate(float(found.value), float(found.stderr), ends)
 
 
-def reports(
-    log: Log, assessment: Assessment, certificates: Mapping[str, Certificate]
-) -> dict[str, Report]:
+def reports(assessment: Assessment, certificates: Mapping[str, Certificate]) -> dict[str, Report]:
     """Return the report of each policy, given what `certify` made of it."""
-    problem, episodes, beside = assessment.problem, log.episodes, ThreadPoolExecutor(1)
+    log, analysis, beside = assessment.log, assessment.analysis, ThreadPoolExecutor(1)
+    problem, episodes = analysis.problem, log.episodes
     # These run in compiled code, which leaves the interpreter to the rest of the reports.
-    opinion = functools.partial(inheriting(weighted_estimates), episodes, assessment.cell, problem)
-    opinions = {name: beside.submit(opinion, assessment.fits[name].policy) for name in certificates}
+    opinion = functools.partial(
+        inheriting(weighted_estimates), episodes, assessment.data.cell, problem
+    )
+    opinions = {
+        name: beside.submit(opinion, assessment.fit(name).target.policy(problem.counts))
+        for name in certificates
+    }
     beside.shutdown(wait=False)
     behavior = as_estimate(assessment.interval(LOGGED)) if assessment.behavior_ends else None
-    calibration = diagnostics.calibration(episodes, assessment)
+    calibration = diagnostics.calibration(assessment)
 
     def report(name: str, certificate: Certificate) -> Report:
-        fit, found = assessment.fits[name], assessment.interval(name)
-        dependence = diagnostics.dependence(episodes, problem, fit.solved)
+        fit, found = assessment.fit(name), assessment.interval(name)
+        dependence = diagnostics.dependence(episodes, problem, fit.values)
         gain = None if behavior is None else as_estimate(assessment.interval(name, LOGGED))
         weighted, cautions = opinions[name].result()
         remarks = (
             *notes.on_unseen(problem, fit, float(found.unseen_probability)),
-            *notes.on_interval(assessment, fit),
+            *notes.on_interval(analysis, fit),
             *notes.on_choice(problem, fit),
             *notes.on_model(calibration, dependence),
             *cautions,
-            *notes.on_log(log, assessment),
+            *notes.on_log(assessment),
             *certificate.notes,
         )
         return Report(
@@ -74,28 +78,30 @@ def reports(
             variance_sources=_variance_sources(log, problem, fit),
             notes=remarks,
             confidence=assessment.confidence,
-            discount=float(problem.model.discount),
-            horizon=problem.horizon,
-            bootstrap=0 if assessment.resamples is None else assessment.resamples.shape[1],
+            discount=float(problem.settings.discount),
+            horizon=problem.settings.horizon,
+            estimator=name_of(problem.settings.estimator),
+            unseen_rule=problem.settings.unseen,
+            bootstrap=0 if analysis.resamples is None else analysis.resamples.shape[1],
             num_episodes=episodes.num_episodes,
             num_steps=episodes.capacity,
-            num_clusters=int(assessment.scores.num_clusters) if assessment.dependent else None,
+            num_clusters=int(analysis.clusters.num_clusters) if analysis.clustered else None,
             unused=dict(log.unused),
             states=log.states,
             actions=log.actions,
-            occupancy=np.asarray(fit.solved.slopes.occupancy)[: len(log.states)],
-            visits=np.asarray(problem.counts.visits)[: len(log.states)].astype(np.int64),
+            occupancy=np.asarray(fit.point.occupancy)[: len(log.states)],
+            visits=np.asarray(problem.steps.visits)[: len(log.states)].astype(np.int64),
         )
 
     return {name: report(name, certificate) for name, certificate in certificates.items()}
 
 
 def _variance_sources(log: Log, problem: Problem, fit: Fit) -> tuple[VarianceSource, ...]:
-    total, visits = float(markov_variance(problem, fit.point.terms)), problem.counts.visits
+    total, visits = float(stepwise_variance(problem, fit.point, fit.noise)), problem.steps.visits
     return tuple(
         VarianceSource(*labels, int(visits[pair]), variance / total)
         for labels, pair, variance in largest_pairs(
-            log.states, log.actions, pair_variances(problem, fit.point.terms)
+            log.states, log.actions, pair_variances(problem, fit.point, fit.noise)
         )
         if variance > 1e-9 * total
     )
@@ -107,22 +113,21 @@ def weighted_estimates(
     """Return the per-decision and doubly robust estimates, and notes on how far to trust them."""
     if episodes.behavior_probability is None or not (episodes.initial_state >= 0).any():
         return {}, []
-    model, estimates, notes = problem.model, {}, []
-    reward = model.pair_reward if problem.known_reward else None
-    if problem.known_initial:
+    layout, settings, estimates, notes = problem.layout, problem.settings, {}, []
+    if settings.initial is not None:
         return {}, ["Importance sampling is left out: it describes the logged starts only."]
     with workflow_settings():
         weights = importance.weigh(
-            padded_episodes(episodes, model.available),
+            padded_episodes(episodes, layout.available),
             policy,
-            model.discount,
+            settings.discount,
             discount_stops=bool(episodes.stopped.any()),
-            horizon=problem.horizon,
+            horizon=problem.settings.horizon,
         )
-        cells = model.layout, grown(cell, weights.episodes.capacity, model.probability.size)
+        cells = layout, grown(cell, weights.episodes.capacity, layout.next_state.size)
         runs = {
             "per_decision": lambda: importance.per_decision(weights),
-            "doubly_robust": lambda: doubly_robust_on(weights, cells, reward),
+            "doubly_robust": lambda: doubly_robust_on(weights, cells, settings.reward),
         }
         for name, run in runs.items():
             try:

@@ -84,7 +84,7 @@ class Report(Result):
     """A policy's value, how sure it is, and what to be wary of.
 
     Attributes:
-        value: The model-based estimate, with unseen pairs filled by the pooled rule.
+        value: The model-based estimate, with unseen pairs filled by `unseen_rule`.
         stderr: Its standard error.
         interval: The approximate interval, widened for whatever unseen pairs may be worth.
         certified: The interval with a finite-sample guarantee, or None; `notes` says why.
@@ -102,6 +102,8 @@ class Report(Result):
         confidence: The level of each interval.
         discount: The discount, which is 0 for a one-step problem.
         horizon: The number of steps that count, if limited.
+        estimator: The name of the transition estimator.
+        unseen_rule: The rule that gave pairs without data their value.
         bootstrap: The number of resamples, or 0 for the delta method.
         num_episodes: The episodes in the log.
         num_steps: Their steps.
@@ -129,6 +131,8 @@ class Report(Result):
     confidence: float
     discount: float
     horizon: int | None
+    estimator: str
+    unseen_rule: str
     bootstrap: int
     num_episodes: int
     num_steps: int
@@ -164,10 +168,12 @@ class Report(Result):
         clusters = "" if self.num_clusters is None else f" in {self.num_clusters:,} clusters"
         horizon = "" if self.horizon is None else f", horizon {self.horizon:,}"
         method = f"{self.bootstrap:,} bootstrap resamples" if self.bootstrap else "the delta method"
+        chosen = f" Estimator {quoted(self.estimator)}." * (self.estimator != "sample_mean")
+        chosen += f" Unseen pairs: {self.unseen_rule}." * (self.unseen_rule != "pooled")
         return (
             f"{self.num_episodes:,} episodes{clusters}, {self.num_steps:,} steps. "
             f"{discounting(self.discount)}{horizon}. "
-            f"{100 * self.confidence:.12g}% intervals by {method}."
+            f"{100 * self.confidence:.12g}% intervals by {method}.{chosen}"
         )
 
     def sections(self) -> list[Section]:

@@ -4,6 +4,7 @@ import dataclasses
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import jax
 import numpy as np
@@ -12,6 +13,7 @@ from jaxtyping import PRNGKeyArray
 from jaxoff.data import checks
 from jaxoff.data.checks import read_probabilities
 from jaxoff.data.mdp import MDP, check_model
+from jaxoff.estimators.model import check_estimator
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.methods.method import Method, model_based
@@ -22,7 +24,7 @@ from jaxoff.sampling.bits import check_key
 from jaxoff.sampling.graph import read_request
 from jaxoff.solvers.control import solve
 from jaxoff.workflows.study import kernels
-from jaxoff.workflows.study.faults import check_estimator, check_faults
+from jaxoff.workflows.study.faults import check_faults
 from jaxoff.workflows.study.file import describe, resumed
 from jaxoff.workflows.study.result import Head, Study, assemble, told
 
@@ -166,12 +168,8 @@ def _methods(estimator: object) -> tuple[Method, ...]:
     return tuple(methods)
 
 
-def _method(estimator: object) -> Method:
+def _method(estimator: Any) -> Method:
     if isinstance(estimator, Method):
         return estimator
-    if not callable(estimator):
-        raise TypeError(
-            f"estimator must be a function such as jo.estimators.projected, got {estimator!r}"
-        )
     check_estimator(estimator)
     return model_based(estimator)

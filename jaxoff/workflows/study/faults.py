@@ -1,7 +1,6 @@
 """Tells the mistakes in a user's method from datasets that cannot be solved, and names them."""
 
-import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -31,18 +30,6 @@ _WITHHELD = {
     "reward": "of estimate_reward, or rewards that depend on the outcome",
     "initial": "of estimate_initial",
 }
-
-
-def check_estimator(estimator: Callable[..., object]) -> None:
-    """Refuse a function that cannot be a transition estimator."""
-    try:
-        inspect.signature(estimator).bind("counts", "discount")
-    except TypeError:
-        name = getattr(estimator, "__name__", "the estimator")
-        raise TypeError(
-            f"{name} does not take (counts, discount). Put a function of a Dataset in "
-            "jo.methods.Method(name, function), and call one of jo.methods, as in optimal()"
-        ) from None
 
 
 def outcome_of(method: Method, data: Dataset) -> Outcome:

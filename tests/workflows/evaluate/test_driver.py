@@ -10,8 +10,7 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
-from jaxoff.intervals.slopes import linearise
-from jaxoff.workflows.shared.assessment import assess
+from jaxoff.intervals.influence import linearise
 from tests.helpers import public_data, uniform
 
 
@@ -125,7 +124,7 @@ def coverage(draw, truth, datasets=300):
     held = 0
     for _ in range(datasets):
         data = dataclasses.replace(log.episodes, **draw(random))
-        found = assess(jo.logs.read(data), {"a": np.ones((1, 1))}, 1).interval("a")
+        found = jo.intervals.delta_method(data, [0], 1)
         held += found.lower <= truth <= found.upper
     return held / datasets
 

@@ -9,9 +9,9 @@ import pytest
 
 import jaxoff as jo
 from jaxoff.cli.main import main
-from jaxoff.decisions import holdout
-from jaxoff.workflows.improve.advice import NAME, advise
-from jaxoff.workflows.improve.splitting import split
+from jaxoff.decisions import advice
+from jaxoff.intervals.problem import Settings
+from jaxoff.workflows.improve.driver import NAME, advised, split
 from jaxoff.workflows.shared.certify import certify
 
 # Two decisions in a row. Waiting pays best at first, but calling opens the better second state.
@@ -78,12 +78,12 @@ def test_held_out_outcomes_do_not_touch_the_policy():
         reward = log.episodes.reward
         reward = np.where(chosen[log.episodes.episode], 1 - reward, reward)
         other = dataclasses.replace(log, episodes=dataclasses.replace(log.episodes, reward=reward))
-        return advise(other, role, place, log.episodes.available, discount=1)
+        return advised(other, role, place, log.episodes.available, Settings(1), 0.95)[1]
 
     plain, scoring, fitting = map(flipped, (role < 0, role == 2, role < 2))
-    np.testing.assert_array_equal(scoring.policy, plain.policy)
+    np.testing.assert_array_equal(scoring.target.probabilities, plain.target.probabilities)
     assert (plain.recommended, scoring.recommended) == (True, False)
-    assert abs(fitting.policy - plain.policy).max() > 0.5
+    assert abs(fitting.target.probabilities - plain.target.probabilities).max() > 0.5
 
 
 @pytest.mark.parametrize("clustered", [False, True])
@@ -102,7 +102,7 @@ def test_halves_vary_between_logs_as_independent_samples_do():
     log, gaps = jo.logs.read(offers(400).query("step == 1")), []
     for random in map(np.random.default_rng, range(200)):
         episodes = dataclasses.replace(log.episodes, reward=1.0 * (random.random(400) < 0.5))
-        held = split(episodes, 0)[0] == holdout.HELD_OUT
+        held = split(episodes, 0)[0] == advice.HELD_OUT
         gaps.append(episodes.reward[held].mean() - episodes.reward[~held].mean())
     assert np.mean(gaps) == pytest.approx(0, abs=0.012)
     assert np.std(gaps) == pytest.approx(0.05, rel=0.2)
@@ -176,9 +176,9 @@ def test_the_command_prints_the_fields_and_saves_the_policy(table, better, tmp_p
 def test_the_certificate_is_of_held_out_episodes(table, monkeypatch):
     seen = []
 
-    def spy(episodes, counts, policy, **options):
+    def spy(episodes, counts, policy, settings, **options):
         seen.append((episodes.num_episodes, counts.starts.sum(), options["num_pairs"]))
-        return certify(episodes, counts, policy, **options | {"independent": False})
+        return certify(episodes, counts, policy, settings, **options | {"independent": False})
 
     monkeypatch.setattr("jaxoff.workflows.improve.driver.certify", spy)
     lower, upper = jo.improve(table, 1, return_range=(0, 2)).report.certified
@@ -207,7 +207,7 @@ def test_a_study_gets_the_same_advice_as_a_log(x64):
     mdp, behavior = jo.envs.chain(3), np.array([[0.5, 0.5], [0.2, 0.8], [0.7, 0.3]])
     episodes = jo.sample_episodes(jax.random.key(0), mdp, behavior, 60, capacity=1024)
     episodes = jax.tree.map(np.asarray, episodes)
-    counts, role = jo.count(episodes, capacity=36), holdout.roles(60)
+    counts, role = jo.count(episodes, capacity=36), advice.roles(60)
     batch = np.stack([episodes.reward, np.random.default_rng(0).random(1024) * episodes.mask])
 
     def run(reward):
@@ -218,9 +218,10 @@ def test_a_study_gets_the_same_advice_as_a_log(x64):
     outcomes = jax.jit(jax.vmap(run))(batch)
     for i, reward in enumerate(batch):
         log = jo.logs.read(dataclasses.replace(episodes, reward=reward))
-        found = advise(log, role, np.arange(60), mdp.available, discount=0.9)
+        _, found, tested = advised(log, role, np.arange(60), mdp.available, Settings(0.9), 0.95)
         assert found.recommended == (i == 0)
-        expected = found.assessment.interval(NAME if found.recommended else "logged")
+        expected = tested.interval(NAME if found.recommended else "logged")
         ours = [x[i] for x in (outcomes.value, *outcomes.interval)]
         np.testing.assert_allclose(ours, [expected.value, expected.lower, expected.upper], 1e-9)
-        np.testing.assert_allclose(outcomes.policy[i], behavior if i else found.policy, atol=1e-9)
+        policy = behavior if i else found.target.probabilities[:3]
+        np.testing.assert_allclose(outcomes.policy[i], policy, atol=1e-9)

@@ -4,8 +4,9 @@ import dataclasses
 import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Int
 
@@ -13,12 +14,21 @@ from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes, map_steps
 from jaxoff.data.layout import Layout
 from jaxoff.runtime import Array, num_cores, run_starts
+from jaxoff.runtime.distinct import take
 from jaxoff.runtime.tuning import bucket
 
 T = TypeVar("T")
 Index = slice | Int[np.ndarray, " M"]
 BLOCK = 2**17
 _SMALL = 2**14  # Up to this many cells, waste costs nothing beside a compilation.
+
+
+class Tallied(NamedTuple):
+    """Episodes with their counts, and each step's flat cell; R * K if it shows no outcome."""
+
+    episodes: Episodes
+    counts: Counts
+    cell: Int[Array, " T"]
 
 
 def map_blocks(
@@ -63,11 +73,9 @@ def select(episodes: Episodes, chosen: Index, limit: int | None = None) -> tuple
     return part, steps
 
 
-def padded_counts(counts: Counts) -> tuple[Counts, Int[np.ndarray, " R*K+1"]]:
-    """Add terminal states and spare cells. Also return each old cell's new place.
-
-    Pairs keep their numbers, and R * K, which stands for no cell, goes to the new R * K.
-    """
+def padded(data: Tallied) -> Tallied:
+    """Add terminal states and spare cells to concrete counts. Pairs keep their numbers."""
+    counts = data.counts
     old, actions = counts.layout, counts.num_actions
     # With no successor in the data, the pooled rule spreads evenly over states, spare ones too.
     leads_on = ((counts.cells.count > 0) & ~old.terminated).any()
@@ -91,7 +99,8 @@ def padded_counts(counts: Counts) -> tuple[Counts, Int[np.ndarray, " R*K+1"]]:
         x.gathered(pairs, available.shape) for x in (counts.stopped, counts.censored)
     )
     starts = grown(counts.starts, states)
-    return Counts(layout, cells, stopped, censored, starts, counts.valid), place
+    counts = Counts(layout, cells, stopped, censored, starts, counts.valid)
+    return Tallied(data.episodes, counts, take(place, data.cell))
 
 
 def padded_episodes(episodes: Episodes, available: Bool[Array, "S A"]) -> Episodes:
@@ -112,3 +121,12 @@ def padded_episodes(episodes: Episodes, available: Bool[Array, "S A"]) -> Episod
 def grown(x: Array, size: int, fill: float = 0) -> np.ndarray:
     """Lengthen the first axis to `size`."""
     return np.pad(x, [(0, size - len(x))] + [(0, 0)] * (x.ndim - 1), constant_values=fill)
+
+
+def resized(tables: T, num_states: int) -> T:
+    """Cut arrays over states to this many, or add spare states that hold 0."""
+
+    def fitted(x: Array) -> Array:
+        return x if np.shape(x)[:1] in ((), (num_states,)) else grown(x[:num_states], num_states)
+
+    return jax.tree.map(fitted, tables)

@@ -1,0 +1,205 @@
+"""The one path from data to an interval, for every workflow, kernel and study method."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Float
+
+from jaxoff.data.blocks import Tallied, map_blocks, resized
+from jaxoff.data.episodes import Episodes
+from jaxoff.intervals import corrections
+from jaxoff.intervals.clusters import ClusterSums, cluster_sums
+from jaxoff.intervals.corrections import OUTWARD, normal_quantile, student_quantile
+from jaxoff.intervals.fit import (
+    Fit,
+    fit,
+    for_each,
+    misses,
+    nothing_like,
+    pair_variances,
+    sample_sizes,
+    stepwise_variance,
+)
+from jaxoff.intervals.influence import Linear
+from jaxoff.intervals.problem import Problem, Settings, Target, pose
+from jaxoff.runtime import Array, divide, lookup, namespace, pytree, scatter
+
+
+@pytree
+class Interval:
+    """An estimate with its approximate confidence interval.
+
+    Attributes:
+        value: The estimate, with unseen pairs filled by the `unseen` rule.
+        stderr: Its standard error. A pair without data counts like one with a single sample.
+        lower: The lower end. It allows for whatever value unseen pairs may have.
+        upper: The upper end.
+        unseen_probability: The chance that an episode meets an unseen pair, where the discount
+            is a chance of stopping first. For a difference, the larger of the two.
+    """
+
+    value: Float[Array, ""]
+    stderr: Float[Array, ""]
+    lower: Float[Array, ""]
+    upper: Float[Array, ""]
+    unseen_probability: Float[Array, ""]
+
+
+class Error(NamedTuple):
+    """An estimate's variance, and how far its interval must reach down and up for that."""
+
+    variance: Float[Array, ""]
+    margin: Float[Array, " 2"]
+
+
+@pytree
+class Analysis:
+    """M policies fitted to one dataset, from which any value or difference gets its interval.
+
+    Attributes:
+        problem: The counts and the settings.
+        fits: Each policy's fit.
+        clusters: Each cluster's part of their errors.
+        returns: Each episode's return, as far as it goes.
+        clustered: Whether the data names clusters. Otherwise each episode is its own.
+        resamples: The estimates in each bootstrap resample, if these are to be used.
+    """
+
+    problem: Problem
+    fits: tuple[Fit, ...]
+    clusters: ClusterSums
+    returns: Float[Array, " N"]
+    clustered: bool = jax.tree.static()
+    resamples: Float[Array, "M R"] | None = None
+
+    def interval(self, index: int, baseline: int | None, confidence: float) -> Interval:
+        """Return the value of one policy, or its paired gain over a `baseline` policy."""
+        problem, xp, ours = self.problem, namespace(self), self.fits[index]
+        theirs = nothing_like(ours) if baseline is None else self.fits[baseline]
+        noise, z = xp.maximum(ours.noise, theirs.noise), normal_quantile(confidence)
+
+        def measured(first: Linear, second: Linear) -> tuple[Array, Array]:
+            estimate = first if baseline is None else first - second
+            return estimate.value, stepwise_variance(problem, estimate, noise)
+
+        (value, by_step), error = (
+            measured(ours.point, theirs.point),
+            self.error(index, baseline, confidence),
+        )
+        margin = corrections.stepwise_floor(error.margin, z * xp.sqrt(by_step))
+        variance = corrections.stepwise_floor(error.variance, by_step)
+
+        # Each end is an estimate of its own, with unseen pairs at their lowest or highest.
+        pairs = measured(ours.low, theirs.high), measured(ours.high, theirs.low)
+        ends, variances = (xp.stack(x) for x in zip(*pairs, strict=True))
+        beyond = xp.maximum(
+            corrections.end_margin(margin, by_step, variances), z * xp.sqrt(variances)
+        )
+        visits = problem.steps.visits
+        lacking = ((visits == 0) & problem.layout.available).any(axis=1)
+        missed = misses(problem, ours, theirs).margin(
+            beyond, visits, lacking, ours.num_returns, confidence
+        )
+        beyond = xp.where(ours.plausible.scaleless, np.inf, xp.maximum(beyond, missed))
+        reach = xp.maximum(OUTWARD * ends + beyond, OUTWARD * value + margin)
+        limits = self._limits(ours, None if baseline is None else theirs, by_step)
+        lower, upper = OUTWARD * xp.maximum(xp.minimum(reach, OUTWARD * limits), OUTWARD * value)
+
+        guessed = noise * (ours.point.occupancy - theirs.point.occupancy) * (visits == 0)
+        chance = xp.minimum(xp.maximum(ours.unseen.sum(), theirs.unseen.sum()), 1)
+        return Interval(value, xp.sqrt(variance + (guessed**2).sum()), lower, upper, chance)
+
+    def error(self, index: int, baseline: int | None, confidence: float) -> Error:
+        """Return the sampling error that differences between the clusters show."""
+        xp, count = namespace(self), self.clusters.num_clusters
+
+        def difference(items: Sequence[Array]) -> Array:
+            return items[index] if baseline is None else items[index] - items[baseline]
+
+        sums, estimate = difference(self.clusters.sums), difference([x.point for x in self.fits])
+        noise = xp.maximum(
+            self.fits[index].noise, self.fits[index if baseline is None else baseline].noise
+        )
+        hidden = self._hidden_variance(estimate, noise)
+        if self.resamples is not None:
+            freedom = corrections.degrees_of_freedom(divide(sums, xp.sqrt((sums**2).sum())), count)
+            errors = difference(self.resamples) - estimate.value
+            return _percentiles(errors, freedom, hidden, confidence)
+        variance = (sums**2).sum() + hidden
+        parts = divide(sums, xp.sqrt(variance))
+        quantile = student_quantile(confidence, corrections.degrees_of_freedom(parts, count))
+        return Error(
+            variance, xp.sqrt(variance) * (quantile + corrections.skewness(parts, confidence))
+        )
+
+    def _hidden_variance(self, estimate: Linear, noise: Array) -> Float[Array, ""]:
+        """Return the variance of pairs that cannot differ between clusters, having too few."""
+        size, alone = sample_sizes(self.problem), self.clusters.alone
+        variances = pair_variances(self.problem, estimate, noise)
+        single = corrections.single_step_variance(noise * estimate.occupancy, size)
+        own = corrections.single_cluster_variance(variances, size, alone, self.clustered)
+        return namespace(own, single).maximum(own, single).sum()
+
+    def _limits(self, ours: Fit, theirs: Fit | None, variance: Array) -> Float[Array, " 2"]:
+        """Return the lowest and highest that the stated ranges allow a value or a gain to be."""
+        stated, counts = self.problem.settings.return_range, self.problem.counts
+        if theirs is None:
+            return stated
+        # A policy gains exactly nothing over itself, whatever its unseen pairs are worth.
+        same = (ours.target.policy(counts) == theirs.target.policy(counts)).all() & (variance == 0)
+        same &= ((ours.target.logged == theirs.target.logged) | ~ours.reached.any(axis=1)).all()
+        return namespace(same, stated).where(same, 0, stated - stated[::-1])
+
+
+def _percentiles(
+    errors: Float[Array, " R"], freedom: Array, hidden: Array, confidence: float
+) -> Error:
+    """Turn resampled estimates, less the original, into a percentile interval."""
+    xp, z = namespace(errors, freedom, hidden), normal_quantile(confidence)
+    errors = errors * corrections.resampling_factor(freedom)
+    # The k-th smallest of R draws has k / (R + 1) of their law below it.
+    tail = max(((1 - confidence) / 2 * (len(errors) + 1) - 1) / (len(errors) - 1), 0)
+    ends = xp.quantile(errors, np.array([tail, 1 - tail], errors.dtype))
+    margin = xp.maximum(OUTWARD * ends, 0) * student_quantile(confidence, freedom) / z
+    return Error(errors.var(ddof=1) + hidden, xp.sqrt(margin**2 + z**2 * hidden))
+
+
+def analyse(data: Tallied, targets: Sequence[Target], settings: Settings) -> Analysis:
+    """Estimate each policy's value, and the influence on it of each episode or cluster.
+
+    It takes concrete or traced data. A policy whose model cannot be solved gets NaN. The counts
+    may have spare states beyond those of the other arguments.
+    """
+    reward, initial = resized((settings.reward, settings.initial), data.counts.num_states)
+    settings = dataclasses.replace(settings, reward=reward, initial=initial)
+    problem, episodes = pose(data.counts, settings), data.episodes
+    returns = episode_returns(episodes, problem)
+    fits = for_each(fit, resized(targets, data.counts.num_states), problem, returns)
+    sums = cluster_sums(data, problem, [each.point for each in fits])
+    return Analysis(problem, tuple(fits), sums, returns, episodes.cluster is not None)
+
+
+def step_discount(problem: Problem) -> Float[Array, ""]:
+    """Return the discount left to apply to logged rewards: none, if it stopped the episodes."""
+    return namespace(problem).where(problem.steps.stopped.any(), 1, problem.settings.discount)
+
+
+def episode_returns(episodes: Episodes, problem: Problem) -> Float[Array, " N"]:
+    """Return each episode's discounted sum of rewards, as far as it goes."""
+    discount, horizon = step_discount(problem), problem.settings.horizon
+    xp = namespace(episodes, discount)
+
+    def returns(part: Episodes, _: object) -> Float[Array, " M"]:
+        reward, episode = part.reward, part.episode
+        step = xp.arange(len(reward), dtype=np.int32) - lookup(part.boundaries, episode)
+        times = np.arange(step.max(initial=0) + 1 if xp is np else len(reward))
+        weight = discount ** times.astype(reward.dtype) * (times < (horizon or len(times)))
+        total = xp.zeros(part.num_episodes + 1, reward.dtype)
+        return scatter(total, episode, lookup(weight, step) * reward)[:-1]
+
+    if xp is not np:
+        return returns(episodes, None)
+    return np.concatenate(map_blocks(returns, episodes))
