@@ -29,8 +29,9 @@ experiments: $(VENV)/.experiments
 notebooks: $(VENV)/.notebooks
 	$(BIN)/python notebooks/run.py $(ARGS)
 
-docs: $(VENV)/.core
+docs: $(VENV)/.test
 	$(BIN)/python docs/write_api.py
+	$(BIN)/python docs/write_outputs.py
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
