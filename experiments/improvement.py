@@ -6,6 +6,7 @@ as counts, and their held-out interval then rests on the variance by step alone.
 """
 
 import argparse
+import csv
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -16,7 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 import jaxoff as jo
-from experiments.output import new_figure, save
+from experiments.output import RESULTS, save
 from jaxoff.data.layout import pack
 from jaxoff.decisions.holdout import shows_gain
 from jaxoff.intervals.assembly import Spread, assemble
@@ -203,29 +204,64 @@ def summary(case: Case, values: np.ndarray) -> dict[str, float]:
 
 
 def draw(rows: list[dict]) -> Figure:
+    """Draw a column for each case: the mean gain, the worst gains, and how often harm is done."""
     names = list(dict.fromkeys(row["case"] for row in rows))
-    figure = new_figure(2, len(names))
-    for index, axis in enumerate(figure.axes):
-        name, measure = names[index // 2], ("mean", "worst")[index % 2]
-        for method in dict.fromkeys(row["method"] for row in rows if row["method"] != PROPOSAL):
-            own = [row for row in rows if (row["case"], row["method"]) == (name, method)]
-            style = {"color": "black", "linewidth": 2.5} if method == DEFAULT else {"alpha": 0.8}
-            axis.plot(
-                *zip(*((x["episodes"], x[measure]) for x in own), strict=True),
-                ".-",
-                label=method,
-                **style,
-            )
-        title = f"{name}: {'mean' if measure == 'mean' else 'worst 1%'}"
-        axis.set(xscale="log", xlabel="episodes", ylabel="% of the possible gain", title=title)
-        axis.set_ylim(-105, 105)
-    figure.axes[0].legend(fontsize=8, ncols=2)
+    measures = {
+        "mean": "mean gain, % of possible",
+        "worst": "gain in the worst 1% of logs",
+        "harmful": "harmful logs, %",
+    }
+    styles = {
+        "plain": {"color": "C3"},
+        "pessimistic": {"color": "C1"},
+        "penalty": {"color": "C2"},
+        **{
+            f"SPIBB {n}": {"color": "C0", "linestyle": line}
+            for n, line in zip(THRESHOLDS, (":", "-", "--"), strict=True)
+        },
+        DEFAULT: {"color": "black", "linewidth": 2.5, "label": "jo.improve"},
+    }
+    figure = Figure(figsize=(12, 7.5), layout="constrained")
+    grid = figure.subplots(len(measures), len(names), sharex="col", sharey="row")
+    for axes, (column, label) in zip(grid, measures.items(), strict=True):
+        for axis, name in zip(axes, names, strict=True):
+            for method, style in styles.items():
+                own = [row for row in rows if (row["case"], row["method"]) == (name, method)]
+                x, y = np.array([(row["episodes"], row[column]) for row in own], float).T
+                y *= 100 if column == "harmful" else 1
+                axis.semilogx(x, y, marker=".", **{"label": method} | style)
+            axis.grid(alpha=0.25)
+            if column != "harmful":
+                axis.axhspan(-1500, 0, color="C3", alpha=0.06, linewidth=0)
+        # Each scale is linear near 0 and logarithmic beyond, so that no point is off the chart.
+        if column == "harmful":
+            axes[0].set_yscale("symlog", linthresh=5)
+            ticks, limits = [0, 5, 20, 100], (-0.4, 130)
+        else:
+            axes[0].set_yscale("symlog", linthresh=100, linscale=1.5)
+            ticks, limits = [-1000, -100, -50, 0, 50, 100], (-1500, 130)
+        axes[0].set(ylabel=label, ylim=limits, yticks=ticks, yticklabels=map(str, ticks))
+    for top, bottom, name in zip(grid[0], grid[-1], names, strict=True):
+        top.set_title(name)
+        bottom.set_xlabel("episodes")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
     return figure
+
+
+def redraw() -> None:
+    """Draw the figure from the stored numbers."""
+    with open(RESULTS / "improvement.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    save("improvement", rows, draw(rows))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--scale", type=float, default=1, help="multiplies the numbers of datasets")
+    parser.add_argument("--redraw", action="store_true", help="only draw the stored numbers")
+    if parser.parse_args().redraw:
+        redraw()
+        return
     rows = []
     with jax.enable_x64():
         for case in (make() for make in cases(parser.parse_args().scale)):
