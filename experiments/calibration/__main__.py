@@ -14,6 +14,7 @@ import numpy as np
 from experiments.calibration import studies
 from experiments.calibration.families import SETS, settings
 from experiments.calibration.problems import Setting, problem
+from experiments.calibration.removals import NEUTRAL, without
 from experiments.calibration.summaries import violation
 
 REPORT = Path(__file__).parents[1] / "results" / "calibration.csv"
@@ -38,6 +39,8 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--quick", action="store_true", help="a slice that fails outside limits")
     parser.add_argument("--datasets", type=int, help="400 for intervals and 200 for improve")
+    parser.add_argument("--without", choices=NEUTRAL, metavar="CORRECTION", help="remove this one")
+    parser.add_argument("--bootstrap", type=int, default=0, help="resamples for each interval")
     parser.add_argument("--output", type=Path, help=f"the full report set goes to {REPORT.name}")
     args = parser.parse_args()
     if unknown := set(args.families) - set(SETS[args.set]):
@@ -46,7 +49,8 @@ def arguments() -> argparse.Namespace:
         parser.error("--datasets must be at least 2")
     if not any(chosen(args, part) for part in PARTS):
         parser.error("these options leave no setting to run")
-    if args.set == "report" and not (args.families or args.only or args.quick or args.datasets):
+    changed = args.families, args.only, args.quick, args.datasets, args.without, args.bootstrap
+    if args.set == "report" and not any(changed):
         args.output = args.output or REPORT
     return args
 
@@ -70,7 +74,7 @@ def compile_quickly() -> None:
         os.environ.setdefault("XLA_FLAGS", flags)
 
 
-def measure(setting: Setting, part: str, num_datasets: int | None) -> list[dict[str, object]]:
+def measure(setting: Setting, part: str, args: argparse.Namespace) -> list[dict[str, object]]:
     run, usual = PARTS[part]
     head = {
         "setting": setting.name,
@@ -79,9 +83,11 @@ def measure(setting: Setting, part: str, num_datasets: int | None) -> list[dict[
         "states": setting.num_states,
         "stated": setting.stated,
         "strays": setting.stray > 0,
-        "datasets": num_datasets or usual,
+        "datasets": args.datasets or usual,
     }
-    found = run(problem(setting), head["datasets"])
+    options = {"bootstrap": args.bootstrap} if part == "intervals" else {}
+    with without(args.without):
+        found = run(problem(setting), head["datasets"], **options)
     return [head | {"measure": name} | figures for name, figures in found.items()]
 
 
@@ -110,7 +116,7 @@ def main() -> None:
     compile_quickly()
     for part in PARTS:
         for setting in chosen(args, part):
-            for row in measure(setting, part, args.datasets):
+            for row in measure(setting, part, args):
                 print(line(setting.name, row["measure"], row), flush=True)
                 rows.append(row)
             if args.output:

@@ -59,6 +59,7 @@ SHARED = {
     "few_clusters": (USERS | {"num_clusters": 5}, [FULL]),
     "many_clusters": (USERS | {"num_clusters": 50}, [FULL]),
     "sites": (USERS | {"by_start": True, "stay": 1, "step_reward": 0.2}, [FULL]),
+    "one_site": (USERS | {"by_start": True, "one_start": True}, [FULL]),
     # Steps that do not show their outcome.
     "hidden_last": ({"noise": 0.3, "hide_last": True}, [TINY, THIN, FULL]),
     "horizon": (NOISY | {"horizon": 5, "discount": 1}, [THIN]),

@@ -30,9 +30,11 @@ class _Inputs(NamedTuple):
 _running: list[_Inputs] = []
 
 
-def intervals(problem: Problem, num_datasets: int) -> dict[str, dict[str, float]]:
+def intervals(
+    problem: Problem, num_datasets: int, bootstrap: int = 0
+) -> dict[str, dict[str, float]]:
     """Summarise the intervals of the target's value, and of its gain over the logged behavior."""
-    static = problem.options.get("horizon"), problem.distort.clustered
+    static = problem.options.get("horizon"), problem.distort.clustered, bootstrap
     result = _study(problem, [_interval(name, *static) for name in BASELINES], num_datasets)
     value = problem.value(problem.target)
     truths = value, value - problem.value(problem.behavior)
@@ -74,12 +76,14 @@ def _inputs() -> _Inputs:
 
 
 @functools.cache
-def _interval(name: str, horizon: int | None, clustered: bool) -> jo.methods.Method:
+def _interval(name: str, horizon: int | None, clustered: bool, bootstrap: int) -> jo.methods.Method:
     """`clustered` changes the traced code, and so has to tell the methods apart."""
 
     def run(data: jo.methods.Dataset) -> jo.methods.Outcome:
         mdp, distort, ranges = _inputs()
-        found = jo.intervals.delta_method(
+        key = jax.random.fold_in(data.key, 1)
+        resampled = functools.partial(jo.intervals.bootstrap, key, num_resamples=bootstrap)
+        found = (resampled if bootstrap else jo.intervals.delta_method)(
             distort(data.key, data.episodes), data.target, mdp.discount, confidence=CONFIDENCE,
             baseline=BASELINES[name], capacity=_capacity(data), horizon=horizon, **ranges,
         )  # fmt: skip

@@ -79,35 +79,31 @@ class Analysis:
         """Return the value of one policy, or its paired gain over a `baseline` policy."""
         problem, xp, ours = self.problem, namespace(self), self.fits[index]
         theirs = nothing_like(ours) if baseline is None else self.fits[baseline]
-        noise, z = xp.maximum(ours.noise, theirs.noise), normal_quantile(confidence)
+        noise, visits = xp.maximum(ours.noise, theirs.noise), problem.steps.visits
 
         def measured(first: Linear, second: Linear) -> tuple[Array, Array]:
             estimate = first if baseline is None else first - second
             return estimate.value, stepwise_variance(problem, estimate, noise)
 
-        (value, by_step), error = (
-            measured(ours.point, theirs.point),
-            self.error(index, baseline, confidence),
-        )
-        margin = corrections.stepwise_floor(error.margin, z * xp.sqrt(by_step))
-        variance = corrections.stepwise_floor(error.variance, by_step)
+        # The interval spans three estimates: with unseen pairs guessed, at their worst and best.
+        value, by_step = measured(ours.point, theirs.point)
+        extremes = measured(ours.low, theirs.high), measured(ours.high, theirs.low)
+        ends, variances = (xp.stack(x) for x in zip(*extremes, strict=True))
+        error, stepwise = self.error(index, baseline, confidence), xp.maximum(variances, by_step)
+        margin = normal_quantile(confidence) * xp.sqrt(stepwise)
+        margin = corrections.stepwise_floor(error.margin, margin)
 
-        # Each end is an estimate of its own, with unseen pairs at their lowest or highest.
-        pairs = measured(ours.low, theirs.high), measured(ours.high, theirs.low)
-        ends, variances = (xp.stack(x) for x in zip(*pairs, strict=True))
-        beyond = xp.maximum(
-            corrections.end_margin(margin, by_step, variances), z * xp.sqrt(variances)
-        )
-        visits = problem.steps.visits
         lacking = ((visits == 0) & problem.layout.available).any(axis=1)
-        missed = misses(problem, ours, theirs).margin(
-            beyond, visits, lacking, ours.num_returns, confidence
-        )
-        beyond = xp.where(ours.plausible.scaleless, np.inf, xp.maximum(beyond, missed))
-        reach = xp.maximum(OUTWARD * ends + beyond, OUTWARD * value + margin)
-        limits = self._limits(ours, None if baseline is None else theirs, by_step)
-        lower, upper = OUTWARD * xp.maximum(xp.minimum(reach, OUTWARD * limits), OUTWARD * value)
+        effects = misses(problem, ours, theirs)
+        missed = effects.margin(margin, visits, lacking, ours.num_returns, confidence)
+        margin = corrections.unbounded(xp.maximum(margin, missed), ours.plausible.scaleless)
 
+        # Multiplied by OUTWARD, the lower end is treated just like the upper one.
+        limits = self._limits(ours, None if baseline is None else theirs, by_step)
+        outer = xp.minimum(xp.maximum(OUTWARD * ends, OUTWARD * value) + margin, OUTWARD * limits)
+        lower, upper = OUTWARD * xp.maximum(outer, OUTWARD * value) + 0.0
+
+        variance = corrections.stepwise_floor(error.variance, by_step)
         guessed = noise * (ours.point.occupancy - theirs.point.occupancy) * (visits == 0)
         chance = xp.minimum(xp.maximum(ours.unseen.sum(), theirs.unseen.sum()), 1)
         return Interval(value, xp.sqrt(variance + (guessed**2).sum()), lower, upper, chance)
@@ -140,7 +136,7 @@ class Analysis:
         size, alone = sample_sizes(self.problem), self.clusters.alone
         variances = pair_variances(self.problem, estimate, noise)
         single = corrections.single_step_variance(noise * estimate.occupancy, size)
-        own = corrections.single_cluster_variance(variances, size, alone, self.clustered)
+        own = corrections.single_cluster_variance(variances, alone, size if self.clustered else 1)
         return namespace(own, single).maximum(own, single).sum()
 
     def _limits(self, ours: Fit, theirs: Fit | None, variance: Array) -> Float[Array, " 2"]:

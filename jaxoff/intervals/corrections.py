@@ -12,6 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jaxoff.runtime import Array, divide, namespace
 
 OUTWARD = np.array([-1, 1], np.int8)
+_IMPLAUSIBLE = 1e-3  # A run of steps without an end that is rarer than this is no accident.
 _FREEDOM = 1 / np.linspace(1 / 128, 1, 128)
 
 
@@ -36,11 +37,57 @@ def _log_quantiles(confidence: float) -> Float[np.ndarray, " F"]:
     return np.log(np.append(normal_quantile(confidence), quantiles))
 
 
+# The variance
+
+
 def leverage(share: Float[Array, " T"]) -> Float[Array, " T"]:
+    """Return 1 / sqrt(1 - h), by which to scale a step whose cluster holds a share h of its pair.
+
+    The cluster pulls the pair's mean towards itself, which shrinks its residuals (Bell and
+    McCaffrey, 2002).
+    """
     return divide(1, namespace(share).sqrt(1 - share))
 
 
+def bessel(size: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Return n / (n - 1), which makes a sum of n squared residuals unbiased."""
+    return namespace(size).where(size >= 2, divide(size, size - 1), 1)
+
+
+def single_step_variance(
+    error: Float[Array, "S A"], size: Float[Array, "S A"]
+) -> Float[Array, "S A"]:
+    """Give a pair with one sample, which shows no spread, the typical `error` of one sample."""
+    return divide(error**2, size) * ((size > 0) & (size < 2))
+
+
+def single_cluster_variance(
+    variances: Float[Array, "S A"], alone: Bool[Array, "S A"], size: Float[Array, "S A"] | int
+) -> Float[Array, "S A"]:
+    """Return the variance of the pairs that one cluster `alone` shows, whose residuals cancel.
+
+    Their variance by step is multiplied by `size`, the number of steps that may act as one.
+    """
+    return alone * variances * size
+
+
+def stepwise_floor(
+    by_cluster: Float[Array, "*shape"], by_step: Float[Array, "*shape"]
+) -> Float[Array, "*shape"]:
+    """Keep an error at least that of uncorrelated steps, which a few clusters can fall below."""
+    return namespace(by_cluster, by_step).maximum(by_cluster, by_step)
+
+
+def resampling_factor(freedom: Float[Array, ""]) -> Float[Array, ""]:
+    """Scale up resampled errors. Those of G clusters have (G - 1) / (G + 1) of the variance."""
+    return namespace(freedom).sqrt((freedom + 2) / freedom)
+
+
+# The quantile. `parts` are the clusters' sums of influences, over the standard error.
+
+
 def degrees_of_freedom(parts: Float[Array, " N"], num_clusters: Int[Array, ""]) -> Float[Array, ""]:
+    """Return Satterthwaite's degrees of freedom, so that a few dominant clusters count as few."""
     xp, squares = namespace(parts, num_clusters), parts**2
     clusters = xp.maximum(num_clusters - 1, 1).astype(parts.dtype)
     inverse = xp.maximum((squares**2).sum() / 3, squares.sum() ** 2 / clusters)
@@ -48,67 +95,80 @@ def degrees_of_freedom(parts: Float[Array, " N"], num_clusters: Int[Array, ""]) 
 
 
 def skewness(parts: Float[Array, " N"], confidence: float) -> Float[Array, " 2"]:
+    """Return the standard errors to add on the side of the longer tail.
+
+    This is the first term of the Edgeworth expansion of a studentised mean.
+    """
     shift = (parts**2 * parts).sum() * (2 * normal_quantile(confidence) ** 2 + 1) / 6
     return namespace(shift).maximum(OUTWARD * shift, 0)
 
 
-def bessel(size: Array) -> Array:
-    return namespace(size).where(size >= 2, divide(size, size - 1), 1)
-
-
-def single_step_variance(error: Array, size: Array) -> Array:
-    return divide(error**2, size) * ((size > 0) & (size < 2))
-
-
-def single_cluster_variance(variances: Array, size: Array, alone: Array, clustered: bool) -> Array:
-    return alone * variances * (size if clustered else 1)
-
-
-def stepwise_floor(by_cluster: Array, by_step: Array) -> Array:
-    return namespace(by_cluster, by_step).maximum(by_cluster, by_step)
-
-
-def end_margin(margin: Array, variance: Array, ends: Array) -> Array:
-    """Scale."""
-    xp = namespace(margin, variance, ends)
-    return xp.where(variance > 0, margin * xp.sqrt(divide(ends, variance)), 0)
-
-
-def resampling_factor(freedom: Array) -> Array:
-    return namespace(freedom).sqrt((freedom + 2) / freedom)
+# What the samples may have missed. An `effect` is how far a miss could have moved the estimate,
+# and `margin` is that of the sampling error.
 
 
 def missable(samples: Float[Array, "*shape"], confidence: float) -> Float[Array, "*shape"]:
-    level = float(np.log((1 - confidence) / 2))
-    return -namespace(samples).expm1(divide(level, samples)) * (samples > 0)
+    """Return 1 - (alpha / 2) ** (1 / n), a chance that n samples miss with risk alpha / 2."""
+    return -namespace(samples).expm1(divide(-_events(confidence), samples)) * (samples > 0)
 
 
-def typical_miss(effect: Array, margin: Array) -> Array:
-    return effect - margin / 2
+def _events(confidence: float) -> float:
+    """Return the expected number of events at which seeing none has the risk alpha / 2."""
+    return float(-np.log((1 - confidence) / 2))
 
 
-def extreme_miss(effect: Array, margin: Array) -> Array:
-    return effect - 4 * margin
+def typical_miss(effect: Float[Array, " 2"], margin: Float[Array, " 2"]) -> Float[Array, " 2"]:
+    """Return the margin for an outcome like those elsewhere in the log, or a stated reward.
+
+    It exceeds `margin` once the miss could move the estimate by more than the interval's width.
+    """
+    return effect - margin
 
 
-def trusted_margin(margin: Array, num_returns: Array) -> Array:
-    return margin * namespace(num_returns).clip(num_returns / 5 - 1, 0, 1)
+def extreme_miss(
+    effect: Float[Array, " 2"], margin: Float[Array, " 2"], confidence: float
+) -> Float[Array, " 2"]:
+    """Return the margin for the most extreme outcome possible.
+
+    Each of the missed steps counts only for as much as it exceeds the whole `margin`.
+    """
+    return effect - _events(confidence) * margin
 
 
-def missed_action(effect: Array, chance: Array) -> Array:
-    return namespace(effect, chance).where(chance > 0, chance * effect, 0).max(axis=1)
+def trusted_margin(
+    margin: Float[Array, " 2"], num_returns: Float[Array, ""], confidence: float
+) -> Float[Array, " 2"]:
+    """Scale a margin by the share of all returns that those in the log are sure to span."""
+    spanned = 1 - 2 * missable(num_returns, confidence)
+    return margin * namespace(spanned).maximum(spanned, 0)
 
 
-def stretched(ends: Array, number: Array) -> Array:
-    margin = (ends[1] - ends[0]) * (40 ** (1 / namespace(number).maximum(number, 3)) - 1)
-    return ends + margin * OUTWARD
+def missed_action(effect: Float[Array, "2 S"], chance: Float[Array, " S"]) -> Float[Array, " 2"]:
+    """Return the effect of an action that the logger takes with this `chance`, but has not yet."""
+    return namespace(effect, chance).where(chance[None] > 0, chance[None] * effect, 0).max(axis=1)
 
 
-def opened(seen: Array, stated: Array) -> Float[Array, " 2"]:
+# The range of what is possible, where the user states none.
+
+
+def stretched(ends: Float[Array, " 2"], number: Float[Array, ""]) -> Float[Array, " 2"]:
+    """Move the extremes of so many returns out to the 97.5% bound on the ends of a uniform law."""
+    growth = 40 ** (1 / namespace(number).maximum(number, 3)) - 1
+    return ends + OUTWARD * (ends[1] - ends[0]) * growth
+
+
+def opened(seen: Float[Array, " 2"], stated: Float[Array, " 2"]) -> Float[Array, " 2"]:
+    """Where all samples agree, their size is the only scale, so allow that much either way."""
     xp, size = namespace(seen, stated), abs(seen).max()
     flat = seen[1] - seen[0] <= np.finfo(seen.dtype).eps ** 0.75 * size
     return xp.where(flat, xp.clip(seen + size * OUTWARD, stated[0], stated[1]), seen)
 
 
-def accidental(visits: Array, rate: Array) -> Bool[Array, "S A"]:
-    return (1 - rate) ** visits > 1e-3
+def unbounded(margin: Float[Array, " 2"], scaleless: Bool[Array, ""]) -> Float[Array, " 2"]:
+    """Where every reward is 0, nothing bounds one that the log has missed."""
+    return namespace(margin, scaleless).where(scaleless, np.inf, margin)
+
+
+def accidental(visits: Float[Array, "S A"], rate: Float[Array, ""]) -> Bool[Array, "S A"]:
+    """Tell whether so many steps could all go on by chance, at the log's `rate` of ending."""
+    return (1 - rate) ** visits > _IMPLAUSIBLE

@@ -196,8 +196,7 @@ class Misses:
             (x * chance[None]).max(axis=(1, 2)) for x in (self.typical, self.extreme)
         )
         by_state = corrections.missable(visits.sum(axis=1), confidence) * lacking
-        extreme = xp.maximum(extreme, corrections.missed_action(self.action, by_state[None]))
-        return xp.maximum(
-            corrections.typical_miss(typical, shown),
-            corrections.extreme_miss(extreme, corrections.trusted_margin(shown, returns)),
-        )
+        extreme = xp.maximum(extreme, corrections.missed_action(self.action, by_state))
+        trusted = corrections.trusted_margin(shown, returns, confidence)
+        typical = corrections.typical_miss(typical, shown)
+        return xp.maximum(typical, corrections.extreme_miss(extreme, trusted, confidence))
