@@ -1,6 +1,7 @@
 """Settings shared by the tests and the docstring examples."""
 
 import os
+from importlib import import_module
 from importlib.metadata import version
 
 # The tests spend their time compiling, and little of it running what they compiled.
@@ -15,12 +16,16 @@ import jax
 import numpy as np
 import pytest
 
-import jaxoff as jo
+from tests import shapes
+
+# The subpackages whose shape annotations the tests do not check.
+UNCHECKED = ("intervals", "estimators", "decisions", "planning", "methods", "workflows")
+shapes.install("jaxoff", exempt=UNCHECKED)
 
 
 @pytest.fixture(autouse=True)
 def _names_for_examples(doctest_namespace):
-    doctest_namespace.update(jax=jax, jnp=jax.numpy, jo=jo, np=np)
+    doctest_namespace.update(jax=jax, jnp=jax.numpy, jo=import_module("jaxoff"), np=np)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from typing import Self
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 
 from jaxoff.data import checks
 from jaxoff.data.layout import Layout, lay_out, num_outcomes
@@ -33,14 +33,14 @@ class Tally:
     distances from their mean, which a plain sum of squares would lose under a large offset.
     """
 
-    count: Int[Array, "*bins"]
+    count: Real[Array, "*bins"]
     sum: Float[Array, "*bins"]
     spread: Float[Array, "*bins"]
     minimum: Float[Array, "*bins"]
     maximum: Float[Array, "*bins"]
 
     @classmethod
-    def of(cls, count: Int[Array, "*bins"], reward: Float[Array, "*bins"]) -> Self:
+    def of(cls, count: Real[Array, "*bins"], reward: Float[Array, "*bins"]) -> Self:
         """Tally `count` steps in each bin, all of which paid its `reward`."""
         xp = namespace(count, reward)
         total = count.astype(reward.dtype) * reward
@@ -103,7 +103,7 @@ class Counts:
     cells: Tally
     stopped: Tally
     censored: Tally
-    starts: Int[Array, " S"]
+    starts: Real[Array, " S"]
     valid: Bool[Array, ""]
 
     @property
@@ -115,16 +115,16 @@ class Counts:
         return self.layout.num_actions
 
     @property
-    def outcomes(self) -> Int[Array, "S A"]:
+    def outcomes(self) -> Real[Array, "S A"]:
         """Each pair's steps that show their outcome."""
         return self.layout.per_pair(self.cells.count)
 
     @property
-    def visits(self) -> Int[Array, "S A"]:
+    def visits(self) -> Real[Array, "S A"]:
         """Each pair's steps of every kind."""
         return self.outcomes + self.stopped.count + self.censored.count
 
-    def to_dense(self) -> Int[Array, "S A S"]:
+    def to_dense(self) -> Real[Array, "S A S"]:
         """Return the transition counts. Stopped and censored steps have no successor to count."""
         return self.layout.to_dense(self.cells.count)
 

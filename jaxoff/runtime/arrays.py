@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, dataclass_tr
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, Shaped
+from jaxtyping import Bool, Float, Int, Integer, Shaped
 
 # What a caller may pass for an array: lists and scalars too.
 ArrayLike: TypeAlias = Any
@@ -122,7 +122,9 @@ def run_heads(starts: Bool[Array, " N"]) -> Int[Array, " N"]:
     return np.maximum.accumulate(position) if concrete(starts) else jax.lax.cummax(position)
 
 
-def sort_order(keys: Sequence[Int[Array, " N"]], sizes: Sequence[int]) -> Int[Array, " N"]:
+def sort_order(
+    keys: Sequence[Integer[Array, " N"] | Bool[Array, " N"]], sizes: Sequence[int]
+) -> Int[Array, " N"]:
     """Return the stable order by these keys, the first one leading; key i is below `sizes[i]`."""
     if not concrete(keys):
         return jnp.lexsort(keys[::-1])

@@ -63,10 +63,10 @@ class Tables:
     def rest(self) -> int:
         return len(jax.tree.leaves(self.choice)[0])
 
-    def is_start(self, arc: Int[Array, " L"]) -> Bool[Array, " L"]:
+    def is_start(self, arc: Int[Array, "*lanes"]) -> Bool[Array, "*lanes"]:
         return (arc >= self.first_start) & (arc < self.rest)
 
-    def is_step(self, arc: Int[Array, " L"]) -> Bool[Array, " L"]:
+    def is_step(self, arc: Int[Array, "*lanes"]) -> Bool[Array, "*lanes"]:
         return arc < self.first_start
 
 
