@@ -5,15 +5,42 @@ import json
 import os
 import re
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
-from jaxoff.cli import evaluate, improve, plan, study
+from jaxoff.cli import log_commands, study
 from jaxoff.runtime.interrupts import interruptible
 from jaxoff.workflows.shared.files import STDOUT, same_file
 
-# Each has `add_arguments(parser)`, and `run(args)`, which returns a result with `to_dict`.
-_SUBCOMMANDS = {"evaluate": evaluate, "improve": improve, "plan": plan, "study": study}
+
+class _Subcommand(NamedTuple):
+    summary: str
+    add_arguments: Callable[[argparse.ArgumentParser], None]
+    run: Callable[[argparse.Namespace], Any]  # Its result has a `to_dict` method.
+
+
+_SUBCOMMANDS = {
+    "evaluate": _Subcommand(
+        "Estimate a policy's value from a log of episodes, with an interval.",
+        log_commands.add_evaluate_arguments,
+        log_commands.run_evaluate,
+    ),
+    "improve": _Subcommand(
+        "Propose a better policy from a log, and say whether held-out episodes show a gain.",
+        log_commands.add_improve_arguments,
+        log_commands.run_improve,
+    ),
+    "plan": _Subcommand(
+        "Find how many more episodes give an interval of a wanted width, and how to log them.",
+        log_commands.add_plan_arguments,
+        log_commands.run_plan,
+    ),
+    "study": _Subcommand(
+        "Estimate a policy's value from many simulated datasets, and compare with the truth.",
+        study.add_arguments,
+        study.run,
+    ),
+}
 _NEGATIVE = re.compile(r"-(\.?\d|inf(inity)?$)", re.IGNORECASE)
 
 
@@ -23,11 +50,11 @@ def make_parser() -> argparse.ArgumentParser:
         prog="jaxoff", description="Tabular, model-based offline reinforcement learning."
     )
     subparsers = parser.add_subparsers(dest="command", required=True)
-    for name, module in _SUBCOMMANDS.items():
-        subparser = subparsers.add_parser(name, help=module.__doc__, description=module.__doc__)
+    for name, command in _SUBCOMMANDS.items():
+        subparser = subparsers.add_parser(name, help=command.summary, description=command.summary)
         # By its own pattern, argparse takes -1e3 and -inf for options.
         subparser._negative_number_matcher = _NEGATIVE
-        module.add_arguments(subparser)
+        command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
 

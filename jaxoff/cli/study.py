@@ -1,11 +1,11 @@
-"""Estimate a policy's value from many simulated datasets, and compare with the truth."""
+"""The `study` subcommand, which builds a model and two policies from their names."""
 
 import argparse
 import re
 from typing import Any
 
 import jaxoff as jo
-from jaxoff.cli.options import protect_inputs
+from jaxoff.cli.log_commands import protect_inputs
 
 _SYNTHETIC = ("chain", "garnet", "gridworld", "riverswim", "figure_one")
 _ESTIMATORS = ("sample_mean", "projected", "deterministic_favored", "minimax", "dirichlet")

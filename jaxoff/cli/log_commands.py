@@ -1,10 +1,11 @@
-"""The options that the subcommands which read a log share."""
+"""The subcommands that read a log (`evaluate`, `improve` and `plan`), and their shared options."""
 
 import argparse
 import os
 import re
 from typing import Any
 
+import jaxoff as jo
 from jaxoff.workflows.shared.files import check_writable, same_file
 
 _ENDS = {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
@@ -36,6 +37,71 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "decimal": ("the decimal mark, if ambiguous", {"choices": [".", ","], "metavar": "MARK"}),
     "encoding": ("of text files that are not UTF-8, such as cp1252", {}),
 }
+
+
+def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `jaxoff evaluate`."""
+    add = parser.add_argument
+    add("--policy", required=True, action="append", metavar="FILE",
+        help="a table with the columns state, action and optionally probability; repeat the "
+        "option to compare several")  # fmt: skip
+    add("--baseline", metavar="FILE", help="the policy to compare with (default: the logged one)")
+    add("--bootstrap", type=int, default=0, metavar="N", help="resample N times for the interval")
+    add("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
+    add("--csv", metavar="FILE", help="also write the figures to this table")
+    add_shared(parser)
+
+
+def run_evaluate(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
+    """Evaluate the policy, or compare the policies."""
+    options = keywords(args, "bootstrap", "seed")
+    paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
+    check_csv(args, *paths)
+    if len(paths) == 1:
+        return jo.evaluate(args.log, paths[0], **options)
+    baseline = {"baseline": args.baseline} if args.baseline else {}
+    return jo.compare(args.log, {path: path for path in paths}, **baseline, **options)
+
+
+def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `jaxoff improve`."""
+    add = parser.add_argument
+    add("--csv", metavar="FILE",
+        help="if the policy is recommended, write it to this table, which evaluate "
+        "--follow-logged reads")  # fmt: skip
+    add("--allowed", metavar="FILE",
+        help="a table of states and actions; in its states, no other action is taken")  # fmt: skip
+    add("--seed", type=int, default=0, help="draws the held-out half (default: %(default)s)")
+    add_shared(parser, without=("horizon", "follow-logged"))
+
+
+def run_improve(args: argparse.Namespace) -> "jo.Improvement":
+    """Propose and test a policy."""
+    check_csv(args, args.allowed)
+    return jo.improve(args.log, **keywords(args, "allowed", "seed"))
+
+
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `jaxoff plan`."""
+    add = parser.add_argument
+    add("--policy", required=True, metavar="FILE", help="the policy that is to be evaluated")
+    add("--width", type=float, required=True, help="of the wanted interval, from end to end")
+    add("--step-limit", type=int, metavar="N",
+        help="cut new episodes after N steps (default: as the log's were)")  # fmt: skip
+    add("--exploration", type=float, default=0, metavar="P",
+        help="the least probability of every action")  # fmt: skip
+    add("--max-loss", type=float, metavar="X",
+        help="the most return that a new episode may earn less than the policy's")  # fmt: skip
+    add("--behavior", metavar="FILE", help="the present logging policy (default: estimated)")
+    add("--csv", metavar="FILE", help="also write the planned behavior to this policy table")
+    add_shared(parser, without=("independent",))
+
+
+def run_plan(args: argparse.Namespace) -> "jo.Plan":
+    """Make the plan."""
+    check_csv(args, args.policy, args.behavior)
+    options = keywords(args, "width", "step_limit", "exploration", "max_loss", "behavior")
+    return jo.plan(args.log, args.policy, **options)
 
 
 def add_shared(parser: argparse.ArgumentParser, *, without: tuple[str, ...] = ()) -> None:
