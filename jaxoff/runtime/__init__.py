@@ -22,20 +22,13 @@ from jaxoff.runtime.arrays import (
     sort_order,
     stable_order,
 )
-from jaxoff.runtime.kernels import (
-    inheriting,
-    kernel,
-    local_devices,
-    num_cores,
-    on_cpu,
-    promoting,
-    threads,
-    workflow_settings,
-)
+from jaxoff.runtime.kernels import kernel, local_devices, on_cpu, promoting, workflow_settings
+from jaxoff.runtime.pool import Job, in_parallel, inheriting, num_cores, threads
 
 __all__ = [
     "Array",
     "ArrayLike",
+    "Job",
     "Reduction",
     "anywhere",
     "as_array",
@@ -45,6 +38,7 @@ __all__ = [
     "divide",
     "fetched",
     "fresh",
+    "in_parallel",
     "inheriting",
     "kernel",
     "local_devices",

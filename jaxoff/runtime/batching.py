@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from jaxoff.runtime.arrays import concrete, fresh
-from jaxoff.runtime.kernels import inheriting, kernel, num_cores, on_cpu, promoting, threads
+from jaxoff.runtime.kernels import kernel, on_cpu, promoting
+from jaxoff.runtime.pool import in_parallel, num_cores
 
 T = TypeVar("T")
 _LARGE = 2**19  # A batch of fewer entries is not worth the loop.
@@ -117,11 +118,10 @@ def _on_all_cores(
     count = -(-size // num_cores())
     firsts = [*range(0, size - count, count), size - count]
 
-    @inheriting
     def share(first: int) -> T:
         return jax.block_until_ready(_in_tiles(function, flags, args, first, count, tile))
 
-    return _joined(list(threads(num_cores()).map(share, firsts)), size)
+    return _joined(in_parallel(share, firsts), size)
 
 
 @kernel("size")

@@ -1,13 +1,14 @@
 """Runs a batched computation in chunks that fit a memory budget, side by side."""
 
 import collections
-import concurrent.futures
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import TypeVar
 
+import chex
 import jax
 import numpy as np
 from jaxtyping import Int
@@ -15,7 +16,8 @@ from tqdm import tqdm
 
 from jaxoff.runtime.devices import from_all_processes, processes_agree
 from jaxoff.runtime.interrupts import stop_if_interrupted
-from jaxoff.runtime.kernels import inheriting, local_devices, num_cores, on_cpu, threads
+from jaxoff.runtime.kernels import local_devices, on_cpu
+from jaxoff.runtime.pool import Job, abandon, inheriting, num_cores
 
 T = TypeVar("T")
 DEFAULT_MEMORY = 2**30
@@ -75,9 +77,11 @@ def chunks(
 
     @inheriting
     def chunk(first: int) -> T:
-        return jax.tree.map(np.array, run(first + host * size + np.arange(size, dtype=np.uint32)))
+        part = jax.tree.map(np.array, run(first + host * size + np.arange(size, dtype=np.uint32)))
+        chex.assert_tree_shape_prefix(part, (size,))
+        return part
 
-    jobs: collections.deque[concurrent.futures.Future[T]] = collections.deque()
+    jobs: collections.deque[Job[T]] = collections.deque()
     waiting = iter(firsts)
     bar = tqdm(
         total=indices.stop,
@@ -91,14 +95,14 @@ def chunks(
         for first in firsts:
             stop_if_interrupted()
             for later in itertools.islice(waiting, _QUEUED * workers - len(jobs)):
-                jobs.append(threads(workers).submit(chunk, later))
+                jobs.append(Job(functools.partial(chunk, later), workers=workers))
             part = jobs[0].result()
             jobs.popleft()
             kept = slice(min(size * hosts, indices.stop - first))
             yield jax.tree.map(itemgetter(kept), from_all_processes(part) if cluster else part)
             bar.update(kept.stop)
     finally:
-        concurrent.futures.wait([job for job in jobs if not job.cancel()])
+        abandon(jobs)
         bar.close()
 
 

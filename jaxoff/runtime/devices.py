@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import chex
 import jax
 import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
@@ -26,6 +27,8 @@ def spread(function: Callable[..., T], shared: Any, *batched: Any, tile: int = s
     With `shard_map`, each device's loops end on their own and nothing is communicated. A CPU
     takes `tile` items at a time.
     """
+    # A loop over tiles would clamp its slices of a shorter array without any error.
+    chex.assert_tree_shape_prefix(batched, jax.tree.leaves(batched)[0].shape[:1])
     mapped: Callable[..., T] = functools.partial(mapped_in_tiles, function, tile)
     if len(local_devices()) > 1:
         part = PartitionSpec("batch")

@@ -2,9 +2,7 @@
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -14,46 +12,6 @@ from jaxoff.runtime.arrays import Array, fresh
 
 P = ParamSpec("P")
 T = TypeVar("T")
-_INHERITED: tuple[Any, ...] = (
-    jax.enable_x64,
-    jax.default_device,
-    jax.default_prng_impl,
-    jax.threefry_partitionable,
-    jax.numpy_dtype_promotion,
-    jax.numpy_rank_promotion,
-)
-
-
-@contextlib.contextmanager
-def workflow_settings() -> Iterator[None]:
-    """Compute in float64, apart from any mesh that the caller has set for a program of theirs."""
-    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
-        yield
-
-
-def inheriting(function: Callable[P, T]) -> Callable[P, T]:
-    """Make a function run, in whatever thread, with the settings that this thread has now."""
-    settings = [(setting, setting.value) for setting in _INHERITED]
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with contextlib.ExitStack() as stack:
-            for setting, value in settings:
-                stack.enter_context(setting(value))
-            return function(*args, **kwargs)
-
-    return call
-
-
-def local_devices() -> list[Any]:
-    """Return this process's devices, or those that `jax.default_device` names."""
-    chosen = jax.default_device.value
-    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
-
-
-def on_cpu() -> bool:
-    """Tell whether new arrays go to a CPU."""
-    return local_devices()[0].platform == "cpu"
 
 
 def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
@@ -69,6 +27,21 @@ def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
         return call
 
     return decorate
+
+
+def promoting(function: Callable[P, T]) -> Callable[P, T]:
+    """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks.
+
+    Every public function that can be traced has this, and so has a custom rule for `vmap` or for
+    a derivative, which JAX traces later.
+    """
+
+    @functools.wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return call
 
 
 def _with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
@@ -92,27 +65,19 @@ def _with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
         return jax.sharding.auto_axes(call, axes=mesh.explicit_axes, out_sharding=jax.P())(arrays)
 
 
-def promoting(function: Callable[P, T]) -> Callable[P, T]:
-    """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks.
-
-    Every public function that can be traced has this, and so has a custom rule for `vmap` or for
-    a derivative, which JAX traces later.
-    """
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        with jax.numpy_dtype_promotion("standard"):
-            return function(*args, **kwargs)
-
-    return call
+@contextlib.contextmanager
+def workflow_settings() -> Iterator[None]:
+    """Compute in float64, apart from any mesh that the caller has set for a program of theirs."""
+    with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
+        yield
 
 
-def num_cores() -> int:
-    """Return the number of CPU cores that this process may use."""
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+def local_devices() -> list[Any]:
+    """Return this process's devices, or those that `jax.default_device` names."""
+    chosen = jax.default_device.value
+    return jax.local_devices(backend=chosen) if isinstance(chosen, str | None) else [chosen]
 
 
-@functools.cache
-def threads(count: int) -> ThreadPoolExecutor:
-    """Return a shared pool, since new threads cost a millisecond. Its jobs must not wait on it."""
-    return ThreadPoolExecutor(count, "jaxoff")
+def on_cpu() -> bool:
+    """Tell whether new arrays go to a CPU."""
+    return local_devices()[0].platform == "cpu"

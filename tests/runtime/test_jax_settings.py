@@ -5,6 +5,7 @@ import itertools
 import subprocess
 import sys
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -118,7 +119,7 @@ def test_strict_promotion_changes_no_result():
 
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
         strict = everything()
-    jax.tree.map(np.testing.assert_array_equal, strict, everything())
+    chex.assert_trees_all_equal(strict, everything())
 
 
 MODEL_USERS = {
