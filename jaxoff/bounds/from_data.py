@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.bounds.lemmas import Constants, amount, in_float64, log_inverse
-from jaxoff.bounds.recipes import Coverage, accuracy_of
+from jaxoff.bounds.recipes import TheoremInputs, accuracy_of
 from jaxoff.bounds.theorem import BETAS, accuracy, check_recipe, from_occupancy, measures
 from jaxoff.data import checks
 from jaxoff.data.checks import number, read_probabilities, scalar
@@ -115,9 +115,20 @@ def certified_accuracy(
     discount = namespace(valid, ball).where(valid, ball.discount, np.nan)
     logged = occupancy_lower_bound(steps, count, discount, share / steps.size)
     used = in_float64(_most_visits, ball, target)[:, None] * target
-    sizes = measures(ball.rewards[0], ball.available, ball.may_end, constants)
-    behavior = from_occupancy(logged, discount)
-    problem = Coverage(used, behavior, discount, *sizes, BETAS, constants, sample_mean)
+    scale, num_outcomes, num_pairs = measures(
+        ball.rewards[0], ball.available, ball.may_end, constants
+    )
+    problem = TheoremInputs(
+        target=used,
+        behavior=from_occupancy(logged, discount),
+        discount=discount,
+        scale=scale,
+        num_outcomes=num_outcomes,
+        num_pairs=num_pairs,
+        betas=BETAS,
+        constants=constants,
+        estimator=sample_mean,
+    )
     return in_float64(accuracy_of, problem, count, share)
 
 

@@ -18,7 +18,7 @@ _BLOCK_CELLS = 2**20
 
 
 @pytree
-class Coverage:
+class TheoremInputs:
     """All that Theorem 1 needs to know. Each field may be replaced by a bound on its hard side.
 
     Attributes:
@@ -117,12 +117,15 @@ def _allowance(
     return needed, epsilon / xp.where(needed, cost, epsilon)
 
 
-def _by_pair(problem: Coverage, epsilon: Array, delta: Array, beta: Array) -> tuple[Array, Array]:
+def _by_pair(
+    problem: TheoremInputs, epsilon: Array, delta: Array, beta: Array
+) -> tuple[Array, Array]:
     """Return the episodes that each pair asks for, and D."""
     visits, discount, constants = problem.behavior, problem.discount, problem.constants
-    sizes = problem.num_pairs, discount, problem.scale
     per_value = epsilon / 2 if problem.regret else epsilon
-    needed, error = _allowance(problem.target, per_value, beta, *sizes, constants)
+    needed, error = _allowance(
+        problem.target, per_value, beta, problem.num_pairs, discount, problem.scale, constants
+    )
     needed &= (problem.num_outcomes > 1) & (epsilon < problem.scale / (1 - discount))
     delta /= (2 if constants == "tight" else 3) * jnp.maximum(needed.sum(), 1)
     discount = jnp.where(needed.any(), discount, 1)
@@ -140,7 +143,7 @@ def _by_pair(problem: Coverage, epsilon: Array, delta: Array, beta: Array) -> tu
     return jnp.where(needed, jnp.where(jnp.isnan(episodes), jnp.inf, episodes), 0), needed
 
 
-def _by_beta(problem: Coverage, epsilon: Array, delta: Array) -> Float[Array, " B"]:
+def _by_beta(problem: TheoremInputs, epsilon: Array, delta: Array) -> Float[Array, " B"]:
     def most(beta: Array) -> Array:
         return _by_pair(problem, epsilon, delta, beta)[0].max()
 
@@ -156,7 +159,7 @@ def _flag(*inputs: object) -> Float[Array, ""]:
 
 
 @kernel()
-def episodes_for(problem: Coverage, epsilon: Array, delta: Array) -> Requirement:
+def episodes_for(problem: TheoremInputs, epsilon: Array, delta: Array) -> Requirement:
     """Apply Theorem 1 at the best beta, which is free to choose as it does not depend on data."""
     flag = _flag(problem, epsilon, delta)
     by_beta = _by_beta(problem, epsilon, delta) * flag
@@ -165,12 +168,22 @@ def episodes_for(problem: Coverage, epsilon: Array, delta: Array) -> Requirement
     by_pair *= flag
     hardest = jnp.unravel_index(by_pair.argmax(), by_pair.shape)
     state, action = (jnp.where(needed.any(), index, -1) for index in hardest)
-    most, rest = by_pair.max(), (needed, by_pair, problem.betas, by_beta)
-    return Requirement(jnp.ceil(most), most, beta, state, action, *rest)
+    most = by_pair.max()
+    return Requirement(
+        episodes=jnp.ceil(most),
+        unrounded=most,
+        beta=beta,
+        state=state,
+        action=action,
+        needed=needed,
+        by_pair=by_pair,
+        betas=problem.betas,
+        by_beta=by_beta,
+    )
 
 
 @kernel()
-def accuracy_of(problem: Coverage, num_episodes: Array, delta: Array) -> Float[Array, ""]:
+def accuracy_of(problem: TheoremInputs, num_episodes: Array, delta: Array) -> Float[Array, ""]:
     """Bisect for the least epsilon that these episodes suffice for. More never needs more."""
     problem, num_episodes, delta = jax.lax.stop_gradient((problem, num_episodes, delta))
     trivial = problem.scale / (1 - problem.discount)

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.bounds.lemmas import Constants, check_estimator, in_float64
-from jaxoff.bounds.recipes import Coverage, Requirement, accuracy_of, episodes_for
+from jaxoff.bounds.recipes import Requirement, TheoremInputs, accuracy_of, episodes_for
 from jaxoff.data import checks
 from jaxoff.data.checks import number, one_of, read_probabilities, scalar
 from jaxoff.data.mdp import MDP, check_model
@@ -57,8 +57,9 @@ def required_episodes(
     >>> print(jo.bounds.required_episodes(mdp, behavior, target, epsilon=0.1, delta=0.05))
     10483072.0
     """
-    problem = mdp, behavior, target, epsilon, delta, constants
-    return requirement(*problem, beta=beta, estimator=estimator).episodes
+    return requirement(
+        mdp, behavior, target, epsilon, delta, constants, beta=beta, estimator=estimator
+    ).episodes
 
 
 @promoting
@@ -81,7 +82,7 @@ def requirement(
     0.0 4
     """
     epsilon, delta = scalar("epsilon", epsilon, 0, np.inf, "()"), scalar("delta", delta, 0, 1, "()")
-    problem = _coverage(mdp, behavior, target, beta, constants, estimator)
+    problem = _theorem_inputs(mdp, behavior, target, beta, constants, estimator)
     return in_float64(episodes_for, problem, epsilon, delta)
 
 
@@ -108,18 +109,18 @@ def accuracy(
     """
     count = scalar("num_episodes", num_episodes, 0, np.inf, "[)")
     delta = scalar("delta", delta, 0, 1, "()")
-    problem = _coverage(mdp, behavior, target, beta, constants, estimator)
+    problem = _theorem_inputs(mdp, behavior, target, beta, constants, estimator)
     return in_float64(accuracy_of, problem, namespace(count).floor(count), delta)
 
 
-def _coverage(
+def _theorem_inputs(
     mdp: MDP,
     behavior: ArrayLike,
     target: ArrayLike,
     beta: ArrayLike,
     constants: Constants,
     estimator: Estimator,
-) -> Coverage:
+) -> TheoremInputs:
     check_model(mdp)
     check_recipe(mdp.discount, constants, estimator)
     if target is None and beta is not None:
@@ -137,9 +138,20 @@ def _coverage(
     used, logged, ends = in_float64(_uses, mdp, behavior, target, valid)
     if concrete(used, logged) and np.isnan(used + logged.occupancy).any():
         raise ValueError(f"the discount, {mdp.discount}, is too near 1 for float64")
-    sizes = measures(mdp.reward, mdp.available, ends, constants)
+    scale, num_outcomes, num_pairs = measures(mdp.reward, mdp.available, ends, constants)
     betas = np.zeros(1) if target is None else betas
-    return Coverage(used, logged, mdp.discount, *sizes, betas, constants, estimator, target is None)
+    return TheoremInputs(
+        target=used,
+        behavior=logged,
+        discount=mdp.discount,
+        scale=scale,
+        num_outcomes=num_outcomes,
+        num_pairs=num_pairs,
+        betas=betas,
+        constants=constants,
+        estimator=estimator,
+        regret=target is None,
+    )
 
 
 def check_recipe(discount: Array, constants: Constants, estimator: Estimator) -> None:
@@ -155,7 +167,7 @@ def measures(
     ends: Bool[Array, ""],
     constants: Constants,
 ) -> tuple[Array, Array, Array]:
-    """Return a `Coverage`'s scale and its numbers of outcomes and pairs."""
+    """Return a `TheoremInputs`'s scale and its numbers of outcomes and pairs."""
     xp, live = namespace(reward, available, ends), available.any(axis=1)
     ends = ends | ~live.all()
     low = xp.where(available, reward, np.inf).min()

@@ -67,8 +67,19 @@ def pairwise(
     >>> print(f"{lower:.1f} {upper:.1f}")
     1.8 1.9
     """
-    settings = reward_range, return_range, confidence, horizon, initial, num_pairs
-    question = ask(*_shape(counts), policy, discount, *settings)
+    available, dtype = _read_counts(counts)
+    question = ask(
+        available,
+        dtype,
+        policy,
+        discount,
+        reward_range,
+        return_range,
+        confidence,
+        horizon,
+        initial,
+        num_pairs,
+    )
     valid = counts_in_range(counts, question)
     return parts.intersect(parts.pairwise_part(counts, question, _limit(max_iterations)), valid)
 
@@ -104,8 +115,19 @@ def joint(
     1.8 1.9
     """
     check_counts(pilot)
-    settings = reward_range, return_range, confidence, None, initial, num_pairs
-    question = ask(*_shape(rest), policy, discount, *settings)
+    available, dtype = _read_counts(rest)
+    question = ask(
+        available,
+        dtype,
+        policy,
+        discount,
+        reward_range,
+        return_range,
+        confidence,
+        None,
+        initial,
+        num_pairs,
+    )
     share = checks.scalar("pilot_share", pilot_share, 0, 1, "()")
     counts = merge(pilot, rest, capacity=capacity), pilot, rest
     valid = (share > 0) & counts_in_range(counts[0], question)
@@ -142,8 +164,10 @@ def betting(
     >>> bool(1.5 < lower < 1.818 < upper < 2.7)
     True
     """
-    settings = reward_range, return_range, confidence, horizon
-    question = ask(*_episode_shape(episodes), policy, discount, *settings)
+    available, dtype = _read_episodes(episodes)
+    question = ask(
+        available, dtype, policy, discount, reward_range, return_range, confidence, horizon
+    )
     valid = episodes_in_range(episodes, question)
     return parts.intersect(parts.betting_part(episodes, question, discount_stops), valid)
 
@@ -182,20 +206,31 @@ def intersection(
     True
     """
     check_key(key)
-    settings = reward_range, return_range, confidence, horizon, initial, num_pairs
-    question = ask(*_episode_shape(episodes), policy, discount, *settings)
+    available, dtype = _read_episodes(episodes)
+    question = ask(
+        available,
+        dtype,
+        policy,
+        discount,
+        reward_range,
+        return_range,
+        confidence,
+        horizon,
+        initial,
+        num_pairs,
+    )
     valid = episodes_in_range(episodes, question)
     bets = episodes.behavior_probability is not None and initial is None
     found, fits = parts.all_parts(key, episodes, question, bets, discount_stops, capacity)
     return parts.intersect(found, valid & fits)
 
 
-def _shape(counts: Counts) -> tuple[Array, np.dtype]:
+def _read_counts(counts: Counts) -> tuple[Array, np.dtype]:
     check_counts(counts)
     return counts.layout.available, counts.cells.sum.dtype
 
 
-def _episode_shape(episodes: Episodes) -> tuple[Array, np.dtype]:
+def _read_episodes(episodes: Episodes) -> tuple[Array, np.dtype]:
     check_episodes(episodes)
     if episodes.cluster is not None:
         raise ValueError("no certificate applies: " + CLUSTERED)

@@ -21,6 +21,15 @@ def threshold(visits: Float[Array, "..."], risk: Float[Array, ""]) -> Float[Arra
     return jnp.log(2 * jnp.sqrt(jnp.maximum(visits, 1)) / risk)
 
 
+class _NewtonState(NamedTuple):
+    stake: Array
+    growth: Array
+    proposal: Array
+    moving: Array
+    going: Array | bool
+    turn: Array | int
+
+
 @pytree
 class KLSet(UncertaintySet):
     """The laws within `radius` of each pair's outcomes, which may add mass at the floor.
@@ -47,14 +56,14 @@ class KLSet(UncertaintySet):
         mean = atoms.per_pair(self.share * gaps)
         excess = jnp.where(self.share > 0, divide(gaps, atoms.per_atom(mean)) - 1, 0)
 
-        def improve(old: _Search) -> _Search:
+        def improve(old: _NewtonState) -> _NewtonState:
             stake = jnp.where(old.moving, old.proposal, old.stake)
             growth, proposal = self._newton(stake, excess)
             far = abs(proposal - stake) > _NEWTON_TOLERANCE * jnp.minimum(stake, 1 - stake)
             moving = far & (mean > 0)
-            return _Search(stake, growth, proposal, moving, anywhere(moving), old.turn + 1)
+            return _NewtonState(stake, growth, proposal, moving, anywhere(moving), old.turn + 1)
 
-        start = _Search(memory, 0 * mean, memory, mean < 0, True, 0)
+        start = _NewtonState(memory, 0 * mean, memory, mean < 0, True, 0)
         end = jax.lax.while_loop(lambda x: x.going & (x.turn < _NEWTON_STEPS), improve, start)
         least = mean * (1 + jnp.expm1(end.growth - self.radius) / end.stake)
         memory = jnp.where(mean > 0, end.proposal, memory)
@@ -90,15 +99,6 @@ class KLSet(UncertaintySet):
 
     def rounding(self, size: Float[Array, ""]) -> Float[Array, ""]:
         return (2 * self.terms + self.radius.shape[1] + 24) * jnp.finfo(size.dtype).eps
-
-
-class _Search(NamedTuple):
-    stake: Array
-    growth: Array
-    proposal: Array
-    moving: Array
-    going: Array | bool
-    turn: Array | int
 
 
 class Box(NamedTuple):

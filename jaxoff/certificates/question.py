@@ -12,8 +12,13 @@ from jaxoff.data.checks import as_probabilities, read_policy
 from jaxoff.data.counts import Counts, check_counts
 from jaxoff.data.episodes import Episodes, check_episodes
 from jaxoff.runtime import Array, ArrayLike, as_array, cast, concrete, namespace, pytree
+from jaxoff.solvers.horizon import range_of_returns
 
 SIGNS = np.array([1, -1], np.int8)  # The upper end is the lower end of the negated rewards.
+NO_RANGE = (
+    "a certificate needs return_range, the (low, high) of the return from any step onward, or "
+    "reward_range with a discount below 1 or a horizon"
+)
 Place = Callable[[int], str]
 
 
@@ -91,9 +96,21 @@ def ask(
     discount = checks.discount_factor(discount, valid)
     limits, valid = return_limits(reward_range, return_range, discount, horizon)
     discount = namespace(valid, discount).where(valid, discount, np.nan)
-    stated = [-SIGNS * np.inf if x is None else as_array(x) for x in (reward_range, return_range)]
-    fields = policy, discount, limits, *stated, 1 - confidence, initial, num_pairs
-    return Question(*[*jax.tree.map(lambda x: cast(x, dtype), fields), horizon])
+    rewards, returns = (
+        -SIGNS * np.inf if x is None else as_array(x) for x in (reward_range, return_range)
+    )
+    question = Question(
+        policy=policy,
+        discount=discount,
+        limits=limits,
+        rewards=rewards,
+        returns=returns,
+        risk=1 - confidence,
+        initial=initial,
+        num_pairs=num_pairs,
+        horizon=horizon,
+    )
+    return jax.tree.map(lambda x: cast(x, dtype), question)
 
 
 def return_limits(
@@ -101,32 +118,15 @@ def return_limits(
 ) -> tuple[Float[Array, " 2"], Bool[Array, ""]]:
     """Return the narrowest range of returns that the stated ranges imply, widened to hold 0."""
     xp = namespace(reward_range, return_range, discount)
-    reach, valid = xp.full(2, np.inf), np.True_
+    extent, valid = xp.full(2, np.inf), np.True_
     if return_range is not None:
         stated, valid = checks.number_range("return_range", return_range)
-        reach = xp.maximum(-SIGNS * stated, 0)
+        extent = xp.maximum(-SIGNS * stated, 0)
     if reward_range is not None:
         stated, reward_valid = checks.number_range("reward_range", reward_range)
-        each, valid = xp.maximum(-SIGNS * stated, 0), valid & reward_valid
-        steps = xp.where(discount == 0, 1, _steps(discount, horizon))  # One step needs no rounding.
-        reach = xp.minimum(reach, xp.where(each > 0, steps, 0) * each)
-    return -SIGNS * reach, valid & checks.require(xp.isfinite(reach).all(), NO_RANGE)
-
-
-NO_RANGE = (
-    "a certificate needs return_range, the (low, high) of the return from any step onward, or "
-    "reward_range with a discount below 1 or a horizon"
-)
-
-
-def _steps(discount: Float[Array, ""], horizon: int | None) -> Float[Array, ""]:
-    """Return the sum of discount ** t over the steps that count, rounded up."""
-    xp, eps = namespace(discount), np.finfo(discount.dtype).eps
-    loss = 1 - discount * (1 + eps)
-    safe = xp.where(loss > 0, xp.minimum(loss, 1 - eps), 0.5)
-    if horizon is None:
-        return xp.where(loss > 0, (1 + 4 * eps) / safe, np.inf)
-    return xp.where(loss > 0, -xp.expm1(horizon * xp.log1p(-safe)) * (1 + 8 * eps) / safe, horizon)
+        implied = -SIGNS * range_of_returns(stated, discount, horizon)
+        extent, valid = xp.minimum(extent, xp.maximum(implied, 0)), valid & reward_valid
+    return -SIGNS * extent, valid & checks.require(xp.isfinite(extent).all(), NO_RANGE)
 
 
 def _read_partial_policy(
@@ -135,9 +135,8 @@ def _read_partial_policy(
     policy = checks.numeric("policy", policy, available.shape, available.shape[:1])
     if policy.ndim == 1:
         actions, valid = read_policy(policy, available, np.dtype(np.float64))
-        return as_probabilities(
-            actions, available.shape[1], np.dtype(np.float64)
-        ) * available, valid
+        policy = as_probabilities(actions, available.shape[1], np.dtype(np.float64))
+        return policy * available, valid
     policy = namespace(policy, available).where(available.any(axis=1)[:, None], policy, 0)
     policy, valid = _at_most_one("policy", policy)
     message = "policy uses action {1} in state {0}, where it is not available"

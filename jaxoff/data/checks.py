@@ -6,7 +6,6 @@ import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data import checks
 from jaxoff.runtime import Array, ArrayLike, as_array, cast, concrete, divide, kernel, namespace
 
 
@@ -24,6 +23,11 @@ def require(ok: ArrayLike, message: str, values: ArrayLike = None) -> Bool[Array
     index = np.unravel_index(np.argmin(ok), ok.shape)
     value = None if values is None else np.asarray(without_tangent(values))[index]
     raise ValueError(message.format(*index, at=", ".join(map(str, index)), value=value))
+
+
+def entry(name: str, x: Array) -> str:
+    """Return how a `require` message refers to the failing entry of `x`."""
+    return name + "[{at}]" if x.ndim else name
 
 
 def without_tangent(x: Array) -> Array:
@@ -116,11 +120,6 @@ def integers(name: str, x: ArrayLike, *shapes: tuple[int, ...]) -> Int[Array, ".
     whole = (np.abs(array) < 2**53) & (array == np.round(array))
     require(whole, entry(name, array) + " is {value}; expected an integer", array)
     return array.astype(np.int64)
-
-
-def entry(name: str, x: Array) -> str:
-    """Return how a `require` message refers to the failing entry of `x`."""
-    return name + "[{at}]" if x.ndim else name
 
 
 def in_range(name: str, index: Int[Array, "..."], size: int) -> Bool[Array, ""]:
@@ -221,29 +220,29 @@ def read_policy(
 
     Rows of terminal states are ignored: they come back as zeros.
     """
-    policy = checks.numeric(name, policy, available.shape, available.shape[:1])
+    policy = numeric(name, policy, available.shape, available.shape[:1])
     # Under a bare `vmap` or `grad`, dispatching each check alone takes milliseconds.
-    check = _checked if concrete(policy, available) else _compiled
+    check = _check_policy if concrete(policy, available) else _check_traced_policy
     return check(policy, available, np.dtype(dtype), name)
 
 
-def _checked(
+def _check_policy(
     policy: Array, available: Bool[Array, "S A"], dtype: np.dtype, name: str
 ) -> tuple[Array, Bool[Array, ""]]:
     live = available.any(axis=1)
     if policy.ndim == 2:
-        policy, valid = checks.distributions(name, policy, dtype, live)
+        policy, valid = distributions(name, policy, dtype, live)
         used = policy > 0
     else:
-        policy = checks.integers(name, namespace(policy, live).where(live, policy, 0 * policy))
-        valid = checks.in_range(name, policy, available.shape[1])
+        policy = integers(name, namespace(policy, live).where(live, policy, 0 * policy))
+        valid = in_range(name, policy, available.shape[1])
         policy = cast(policy.clip(0, available.shape[1] - 1), np.int32)
         used = as_probabilities(policy, available.shape[1], dtype) > 0
     message = name + " uses action {1} in state {0}, where it is not available"
-    return policy, valid & checks.require(~used | available | ~live[:, None], message)
+    return policy, valid & require(~used | available | ~live[:, None], message)
 
 
-_compiled = kernel("dtype", "name")(_checked)
+_check_traced_policy = kernel("dtype", "name")(_check_policy)
 
 
 def as_probabilities(policy: Array, num_actions: int, dtype: np.dtype) -> Float[Array, "S A"]:

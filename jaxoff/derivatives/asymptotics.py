@@ -22,6 +22,7 @@ from jaxoff.solvers.evaluation import occupancy
 from jaxoff.solvers.linear.resolvent import resolvent
 from jaxoff.solvers.reach import reachable
 
+_ENDLESS = "the behavior's episodes may never end unless the discount or a step limit stops them"
 MAX_BIAS_STATES = 4096  # The bias reads an S x S inverse.
 
 
@@ -74,8 +75,7 @@ def asymptotic_variance(
     >>> print(f"{jo.derivatives.asymptotic_variance(jo.envs.figure_one(0.5), [0, 0], [0, 0]):.2f}")
     2.00
     """
-    options = estimate_reward, discount_stops, step_limit
-    by_pair, start = _variances(mdp, behavior, target, *options)
+    by_pair, start = _variances(mdp, behavior, target, estimate_reward, discount_stops, step_limit)
     return by_pair.sum() + bool(estimate_initial) * start
 
 
@@ -123,14 +123,13 @@ def asymptotic_bias(
     if mdp.num_states > MAX_BIAS_STATES:
         limit = f"{MAX_BIAS_STATES:,}"
         raise ValueError(f"the model has {mdp.num_states:,} states, and the limit is {limit}")
-    policies, flags = {"behavior": behavior, "target": target}, (estimate_reward, discount_stops)
-    bias, covered = computed(_bias, mdp.unshared(), policies, *map(bool, flags), cause=_ENDLESS)
+    policies = {"behavior": behavior, "target": target}
+    bias, covered = computed(
+        _bias, mdp.unshared(), policies, bool(estimate_reward), bool(discount_stops), cause=_ENDLESS
+    )
     message = "the target uses action {1} in state {0}, which the behavior never does"
     valid = checks.require(covered == 1, message)
     return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), bias)
-
-
-_ENDLESS = "the behavior's episodes may never end unless the discount or a step limit stops them"
 
 
 def _variances(
@@ -142,8 +141,15 @@ def _variances(
     step_limit: int | None,
 ) -> tuple[Float[Array, "S A"], Float[Array, ""]]:
     limit = checks.limit("step_limit", step_limit)
-    policies, flags = {"behavior": behavior, "target": target}, (estimate_reward, discount_stops)
-    return computed(_variance_within(limit), mdp, policies, *map(bool, flags), cause=_ENDLESS)
+    policies = {"behavior": behavior, "target": target}
+    return computed(
+        _variance_within(limit),
+        mdp,
+        policies,
+        bool(estimate_reward),
+        bool(discount_stops),
+        cause=_ENDLESS,
+    )
 
 
 @functools.lru_cache(maxsize=64)

@@ -63,30 +63,6 @@ class TransitionGradient:
         return jnp.where(valid, _row(self, state, action), jnp.nan)
 
 
-@kernel()
-def _dense(gradient: TransitionGradient) -> Float[Array, "S A S"]:
-    layout, share = gradient.mdp.layout, gradient.mdp.probability.astype(gradient.cells.dtype)
-    mass, own = layout.to_dense(share), layout.to_dense(_weighted(share, gradient.cells))
-    outer = _weighted(gradient.pairs[..., None], gradient.successors[:, None, None]).sum(axis=0)
-    return jnp.where(mass > 0, divide(own, mass), outer)
-
-
-@kernel()
-def _row(gradient: TransitionGradient, state: Array, action: Array) -> Float[Array, " S"]:
-    mdp, zeros = gradient.mdp, jnp.zeros_like(gradient.successors[0])
-    share = mdp.probability * (mdp.layout.cell_pair == state * mdp.num_actions + action)
-    mass, own = (
-        scatter(zeros, mdp.layout.next_state, x) for x in (share, _weighted(share, gradient.cells))
-    )
-    outer = _weighted(gradient.pairs[:, state, action, None], gradient.successors).sum(axis=0)
-    return jnp.where(mass > 0, divide(own, mass), outer)
-
-
-def _weighted(weight: Array, x: Array) -> Array:
-    """Multiply, so that a state without a value spoils only the entries that can lead to it."""
-    return weight * jnp.where((weight == 0) & jnp.isnan(x), 0, x)
-
-
 @pytree
 class Sensitivity:
     """A policy's value V and its partial derivatives.
@@ -213,3 +189,27 @@ def _changes(result: Sensitivity, other: MDP) -> Float[Array, "S A"]:
     trapped = (next_values(other, unknown) > 0) & (result.reward > 0)
     change = result.reward * (lookahead(other, known) - lookahead(mdp, known))
     return jnp.where(trapped, jnp.nan, change)
+
+
+@kernel()
+def _dense(gradient: TransitionGradient) -> Float[Array, "S A S"]:
+    layout, share = gradient.mdp.layout, gradient.mdp.probability.astype(gradient.cells.dtype)
+    mass, own = layout.to_dense(share), layout.to_dense(_weighted(share, gradient.cells))
+    outer = _weighted(gradient.pairs[..., None], gradient.successors[:, None, None]).sum(axis=0)
+    return jnp.where(mass > 0, divide(own, mass), outer)
+
+
+@kernel()
+def _row(gradient: TransitionGradient, state: Array, action: Array) -> Float[Array, " S"]:
+    mdp, zeros = gradient.mdp, jnp.zeros_like(gradient.successors[0])
+    share = mdp.probability * (mdp.layout.cell_pair == state * mdp.num_actions + action)
+    mass, own = (
+        scatter(zeros, mdp.layout.next_state, x) for x in (share, _weighted(share, gradient.cells))
+    )
+    outer = _weighted(gradient.pairs[:, state, action, None], gradient.successors).sum(axis=0)
+    return jnp.where(mass > 0, divide(own, mass), outer)
+
+
+def _weighted(weight: Array, x: Array) -> Array:
+    """Multiply, so that a state without a value spoils only the entries that can lead to it."""
+    return weight * jnp.where((weight == 0) & jnp.isnan(x), 0, x)

@@ -50,9 +50,18 @@ def from_gymnasium(env: Any, discount: ArrayLike = 0.99, *, initial: ArrayLike =
     idle = ends.astype(bool) & (next_state == state) & (reward == 0)
     kept = np.isin(state, state[~idle])
     ends = ends.astype(bool) | np.isin(next_state, state[~kept])
-    columns = [x[kept] for x in (state, action, next_state, probability, reward)]
-    sizes = {"num_states": len(core.P), "num_actions": int(action.max()) + 1}
-    return MDP.from_edges(*(*columns, discount, initial, ends[kept]), **sizes)
+    return MDP.from_edges(
+        state[kept],
+        action[kept],
+        next_state[kept],
+        probability[kept],
+        reward[kept],
+        discount,
+        initial,
+        ends[kept],
+        num_states=len(core.P),
+        num_actions=int(action.max()) + 1,
+    )
 
 
 def _numbered(table: Any) -> Any:

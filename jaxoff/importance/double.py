@@ -16,6 +16,7 @@ from jaxoff.runtime import Array, ArrayLike, divide, kernel, lookup, promoting
 from jaxoff.solvers.backup import ending_probability, next_values
 from jaxoff.solvers.chain import induce, pull
 from jaxoff.solvers.checked import solved_values
+from jaxoff.solvers.horizon import recur
 
 Cells = tuple[Layout, Int[Array, " T"]]
 _FOLDS = 2
@@ -112,7 +113,7 @@ def _errors(
         values, trusted = solved_values(induce(model, weights.target), None)
         surprise, solved = _surprise(weights, model, values, slice(None)), trusted.all()
     else:
-        (values, surprise), solved = _backwards(weights, model), jnp.array(True)
+        (values, surprise), solved = _backwards(weights, model, weights.horizon), jnp.array(True)
     predicted = lookup(model.reward.ravel(), pairs(episodes))
     errors = episodes.reward + jnp.where(solved, weights.onward_discount * surprise - predicted, 0)
     start = values[episodes.initial_state] if initial is None else (initial * values).sum()
@@ -132,15 +133,17 @@ def _surprise(weights: Weights, model: MDP, values: Array, at: Array | slice) ->
     return jnp.where(episodes.stopped[at], 0, surprise)
 
 
-def _backwards(weights: Weights, model: MDP) -> tuple[Float[Array, " S"], Float[Array, " T"]]:
+def _backwards(
+    weights: Weights, model: MDP, horizon: int
+) -> tuple[Float[Array, " S"], Float[Array, " T"]]:
     """Run back from the horizon, so that each step meets the values of the time it has left."""
     episodes, chain = weights.episodes, induce(model, weights.target)
 
-    def back(carry: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], None]:
-        values, surprise = carry
+    def back(carry: tuple[Array, Array], done: Array) -> tuple[tuple[Array, Array], None]:
+        (values, surprise), step = carry, horizon - 1 - done
         at = jnp.where(step < episodes.lengths, episodes.boundaries[:-1] + step, len(surprise))
         surprise = surprise.at[at].set(_surprise(weights, model, values, at), mode="drop")
         return (chain.reward + chain.discount * pull(chain, values), surprise), None
 
     start = jnp.zeros_like(chain.reward), jnp.zeros_like(weights.decay)
-    return jax.lax.scan(back, start, jnp.arange(weights.horizon), reverse=True)[0]
+    return recur(back, start, horizon)[0]

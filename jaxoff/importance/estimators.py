@@ -19,6 +19,8 @@ from jaxoff.importance.weights import Weights, read_initial, relative
 from jaxoff.runtime import Array, ArrayLike, divide, kernel, promoting, pytree, scatter
 from jaxoff.solvers.evaluation import value
 
+OVERFLOW = "the weighted returns overflow; check the behavior probabilities, or use float64"
+
 
 @pytree
 class Estimate:
@@ -61,9 +63,6 @@ def checked(compute: Callable[..., Estimate], cause: str, weights: Weights, *res
     estimate = compute(weights, *rest)
     checks.require(~jnp.isnan(estimate.value), cause)
     return estimate
-
-
-OVERFLOW = "the weighted returns overflow; check the behavior probabilities, or use float64"
 
 
 @promoting

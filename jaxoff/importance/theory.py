@@ -174,10 +174,10 @@ def _mismatch(mdp: MDP, behavior: Array, target: Array) -> tuple[Mismatch, Array
     _, weighted = _moments(mdp, tilted, tilt, mdp.reward, mdp.discount * next_values(mdp, excess))
     variances = (mdp.initial * excess).sum(), weighted - value**2
     finite = covered & _converges(tilted, mdp.initial)
-    measures = [jnp.where(covered, x, jnp.inf) for x in (kl, spread, ratio.max())]
-    measures += [jnp.where(finite, jnp.maximum(x, 0), jnp.inf) for x in variances]
-    measures += [mean_square_return, mdp.discount]
-    return Mismatch(*measures), from_start(mdp, inverse.trusted)
+    kl, spread, largest = (jnp.where(covered, x, jnp.inf) for x in (kl, spread, ratio.max()))
+    of_weight, of_estimate = (jnp.where(finite, jnp.maximum(x, 0), jnp.inf) for x in variances)
+    result = Mismatch(kl, spread, largest, of_weight, of_estimate, mean_square_return, mdp.discount)
+    return result, from_start(mdp, inverse.trusted)
 
 
 def _growth_rate(mdp: MDP, behavior: Array, target: Array) -> tuple[Array, Array]:

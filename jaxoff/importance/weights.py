@@ -208,8 +208,10 @@ def _weigh(
         reached = jnp.zeros(len(target), bool).at[episodes.state].max(arrived)
         covered = (behavior > 0) | (target == 0) | ~reached[:, None]
     discount = jnp.where(covered.all(), discount, jnp.nan)
-    fields = episodes, target, discount, step, ratio, log_weight, decay
-    return Weights(*fields, discount_stops, horizon), covered
+    weights = Weights(
+        episodes, target, discount, step, ratio, log_weight, decay, discount_stops, horizon
+    )
+    return weights, covered
 
 
 def read_initial(weights: Weights, initial: ArrayLike) -> tuple[Weights, Float[Array, " S"] | None]:
@@ -234,15 +236,15 @@ def relative(log_weight: Float[Array, " N"]) -> Float[Array, " N"]:
 
 
 def running_sum(x: Float[Array, " T"], step: Int[Array, " T"]) -> Float[Array, " T"]:
-    """Add to each entry the `step` entries before it, in one pass per doubling of the reach."""
+    """Add to each entry the `step` entries before it, in about log2(T) passes over the array."""
 
     def double(level: Array, total: Array) -> Array:
-        reach = 1 << level
+        offset = 1 << level
 
         def add() -> Array:
-            return total + jnp.where(step >= reach, jnp.roll(total, reach), 0)
+            return total + jnp.where(step >= offset, jnp.roll(total, offset), 0)
 
-        return jax.lax.cond(anywhere(step >= reach), add, lambda: total)
+        return jax.lax.cond(anywhere(step >= offset), add, lambda: total)
 
     return jax.lax.fori_loop(0, (len(x) - 1).bit_length(), double, x)
 

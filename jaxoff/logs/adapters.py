@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.rollouts import Autoreset, link, rollout_shape
-from jaxoff.logs.assembly import Ends, Rows, assemble
+from jaxoff.logs.assembly import Ends, RawRows, assemble
 from jaxoff.logs.labels import Coded, coded, components, leaves_of
 from jaxoff.logs.log import Log
 from jaxoff.runtime import ArrayLike
@@ -98,7 +98,7 @@ def from_rollout(
     actions, probability = coded("action", components("action", action, shape)), None
     if behavior_probability is not None:
         probability = _numbers("behavior_probability", behavior_probability, shape).ravel()[index]
-    rows = Rows(
+    rows = RawRows(
         error,
         episode=Coded(heads.cumsum() - 1, range(heads.sum())),
         state=Coded(codes[0].ravel()[index], labels),
@@ -229,7 +229,7 @@ def from_minari(dataset: Any, *, ends: Ends = None) -> Log:
 
     codes, labels = coded("observation", list(map(np.concatenate, zip(*observations, strict=True))))
     following = np.where(step + 1 < seen[episode], np.roll(codes, -1)[place], -1)
-    rows = Rows(
+    rows = RawRows(
         error,
         episode=Coded(episode, [x.id for x in episodes]),
         state=Coded(codes[place], labels),

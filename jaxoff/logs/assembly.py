@@ -21,7 +21,7 @@ _CLOCK_HINT = "if the column is a clock, pass it as columns={'time': ...} (--col
 
 
 @dataclasses.dataclass(frozen=True)
-class Rows:
+class RawRows:
     """A source's columns, with one entry for each row.
 
     Attributes:
@@ -68,7 +68,7 @@ def _label(column: Coded, row: int) -> Label:
     return column.labels[column.codes[row]]
 
 
-def assemble(rows: Rows, ends: Ends = None) -> Log:
+def assemble(rows: RawRows, ends: Ends = None) -> Log:
     """Make a log of rows, taking an episode without a flag to have ended as `ends` says."""
     checks.one_of("ends", ends, "terminated", "truncated", None)
     rows, first = _in_order(rows)
@@ -101,7 +101,7 @@ def assemble(rows: Rows, ends: Ends = None) -> Log:
     return Log(episodes, states, actions, unused)
 
 
-def _check_discrete(rows: Rows) -> None:
+def _check_discrete(rows: RawRows) -> None:
     """Refuse fractions that hardly ever repeat: a table of them would learn nothing."""
     for role, (codes, labels) in {"state": rows.state, "action": rows.action}.items():
         if len(labels) > max(100, 0.9 * len(codes)):
@@ -112,7 +112,7 @@ def _check_discrete(rows: Rows) -> None:
                 raise rows.error(role, 0, problem + "; bin them first")
 
 
-def _in_order(rows: Rows) -> tuple[Rows, Bool[np.ndarray, " T"]]:
+def _in_order(rows: RawRows) -> tuple[RawRows, Bool[np.ndarray, " T"]]:
     """Bring each episode's rows together and in order, unless they are; mark the first ones."""
     first, step = run_starts(rows.episode.codes), rows.step
     grouped = np.count_nonzero(first) == len(rows.episode.labels)
@@ -126,7 +126,7 @@ def _in_order(rows: Rows) -> tuple[Rows, Bool[np.ndarray, " T"]]:
     return rows, run_starts(rows.episode.codes)
 
 
-def _check_steps(rows: Rows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarray, " T"] | None:
+def _check_steps(rows: RawRows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarray, " T"] | None:
     """Refuse repeats and gaps; mark episodes whose first steps the log does not have."""
     step = rows.step
     assert step is not None
@@ -158,8 +158,8 @@ def _check_steps(rows: Rows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarray, 
 
 
 def _without_padding(
-    rows: Rows, first: Bool[np.ndarray, " T"], ordered: bool
-) -> tuple[Rows, Bool[np.ndarray, " T"], int]:
+    rows: RawRows, first: Bool[np.ndarray, " T"], ordered: bool
+) -> tuple[RawRows, Bool[np.ndarray, " T"], int]:
     """Set aside rows that fill an episode up after its termination, and count them."""
     padding = 0
     if rows.terminated is not None and (rows.terminated[:-1] & ~first[1:]).any():
@@ -175,7 +175,9 @@ def _without_padding(
     return rows, first, padding
 
 
-def _terminations(rows: Rows, last: Bool[np.ndarray, " T"], ends: Ends) -> Bool[np.ndarray, " T"]:
+def _terminations(
+    rows: RawRows, last: Bool[np.ndarray, " T"], ends: Ends
+) -> Bool[np.ndarray, " T"]:
     unflagged = last if rows.truncated is None else last & ~rows.truncated
     if rows.terminated is None and ends is None:
         problem = (
@@ -190,7 +192,7 @@ def _terminations(rows: Rows, last: Bool[np.ndarray, " T"], ends: Ends) -> Bool[
 
 
 def _successors(
-    rows: Rows, last: Bool[np.ndarray, " T"]
+    rows: RawRows, last: Bool[np.ndarray, " T"]
 ) -> tuple[tuple[Label, ...], Int[np.ndarray, " T"], Int[np.ndarray, " T"]]:
     """Return the states' labels, and each row's state and next state."""
     shown = rows.next_state
@@ -210,7 +212,7 @@ def _successors(
     return states, state, next_state
 
 
-def _probabilities(rows: Rows) -> Float[np.ndarray, " T"] | None:
+def _probabilities(rows: RawRows) -> Float[np.ndarray, " T"] | None:
     p = rows.behavior_probability
     if p is not None:
         problem = "cannot be the probability of an action that was taken"
@@ -219,7 +221,7 @@ def _probabilities(rows: Rows) -> Float[np.ndarray, " T"] | None:
     return p
 
 
-def _clusters(rows: Rows, first: Bool[np.ndarray, " T"]) -> Int[np.ndarray, " N"] | None:
+def _clusters(rows: RawRows, first: Bool[np.ndarray, " T"]) -> Int[np.ndarray, " N"] | None:
     if rows.cluster is None:
         return None
     problem = "the cluster changes within an episode; if episode ids restart in each cluster, pass "

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
-from jaxoff.logs.assembly import Ends, Rows, assemble
+from jaxoff.logs.assembly import Ends, RawRows, assemble
 from jaxoff.logs.clocks import CLOCK_NAMES, check_table_order
 from jaxoff.logs.labels import Coded, Label, combine, from_text, loosely, renumbered, spelling
 from jaxoff.logs.log import Log, from_episodes
@@ -136,7 +136,7 @@ def _locate(
     return found
 
 
-def _rows(table: Table, found: Mapping[str, list[int]]) -> Rows:
+def _rows(table: Table, found: Mapping[str, list[int]]) -> RawRows:
     parts = {
         role: [_labels(table, column, role) for column in found[role]]
         for role in _LABELS
@@ -158,7 +158,7 @@ def _rows(table: Table, found: Mapping[str, list[int]]) -> Rows:
     def error(role: str, row: int, message: str) -> ValueError:
         return table.error(found.get(role) or found["time"], row, message)
 
-    return Rows(error, **values)
+    return RawRows(error, **values)
 
 
 def _labels(table: Table, column: int, role: str) -> Coded:

@@ -91,8 +91,8 @@ def _rewards(
     steps = cast(counts.visits, np.float64)
     mean = xp.where(steps > 0, divide(total, steps), low)
     # Hoeffding's lemma treats any variable in a range as it does a coin on the range's ends.
-    reach = (high - low) * l1_radius(steps, 2, delta) / 2
-    return (xp.maximum(mean - reach, low), xp.minimum(mean + reach, high)), valid
+    margin = (high - low) * l1_radius(steps, 2, delta) / 2
+    return (xp.maximum(mean - margin, low), xp.minimum(mean + margin, high)), valid
 
 
 def _start(

@@ -13,6 +13,7 @@ from jaxoff.data.checks import read_probabilities
 from jaxoff.robust.sets import Memory, UncertaintySet
 from jaxoff.runtime import Array, ArrayLike, concrete, kernel, promoting, pytree
 from jaxoff.solvers.bellman import best_action
+from jaxoff.solvers.horizon import recur
 from jaxoff.solvers.linear import krylov
 
 Side = Literal["lower", "upper"]
@@ -165,7 +166,7 @@ class _State(NamedTuple):
 
 def _step(
     models: UncertaintySet, policy: Array | None, values: Array, memory: Memory, sign: int
-) -> tuple[Float[Array, " S"], Int[Array, " S"], Memory]:
+) -> tuple[Float[Array, " S"], Int[Array, " S"] | Int[Array, ""], Memory]:
     """Back up once, under the policy or the best action."""
     q, memory = models.backup(values, memory, sign)
     if policy is not None:
@@ -229,7 +230,7 @@ def _unroll(
     fixed = jax.lax.stop_gradient(models)
     limits = fixed.limits(horizon)
 
-    def advance(carry: tuple[Array, Memory, Array], _: None) -> tuple[tuple, Array]:
+    def advance(carry: tuple[Array, Memory, Array], _: Array) -> tuple[tuple, Array]:
         values, memory, error = carry
         backed, greedy, memory = _step(models, policy, values, memory, sign)
         margin = _margin(fixed, jax.lax.stop_gradient(jnp.maximum(abs(values), abs(backed))))
@@ -238,7 +239,8 @@ def _unroll(
 
     zeros = jnp.zeros(len(models.available), models.discount.dtype)
     start = zeros, models.first_memory(sign), jnp.zeros_like(fixed.discount)
-    (values, memory, error), chosen = jax.lax.scan(advance, start, length=horizon, reverse=True)
+    (values, memory, error), greedy = recur(advance, start, horizon)
+    chosen = greedy[::-1]  # The first backup is that of the last step.
     converged = jnp.isfinite(error) if tolerance is None else error <= tolerance
     return _State(values, chosen, memory, error, converged, False, jnp.int32(horizon))
 

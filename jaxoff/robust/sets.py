@@ -17,6 +17,7 @@ from jaxoff.data import checks
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP
 from jaxoff.runtime import Array, ArrayLike, anywhere, cast, pytree
+from jaxoff.solvers.horizon import range_of_returns
 
 Memory = Any  # Whatever pytree a set wants to keep from one backup to the next.
 _NARROW = 16  # Up to this width, trying every level beats searching for the best.
@@ -99,10 +100,13 @@ class Around(UncertaintySet):
         return terms.sum() - sign * jax.lax.stop_gradient(rounding)
 
     def limits(self, horizon: int | None) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        eps = jnp.finfo(self.discount.dtype).eps
-        steps = 1 / jnp.maximum(1 - self.discount - 4 * eps, 0)
-        steps = steps if horizon is None else jnp.minimum(steps, horizon * (1 + 4 * eps))
-        low, high = (jnp.where(x == 0, 0, steps) * x for x in self.reward_range())
+        # The solver cuts values off at these limits, which would also cut off their derivative.
+        # So the limits leave room for a backup's rounding, and ignore the discount in a horizon.
+        rewards, eps = jnp.stack(self.reward_range()), jnp.finfo(self.discount.dtype).eps
+        low, high = range_of_returns(rewards, self.discount + 3 * eps)
+        if horizon is not None:
+            total = range_of_returns(rewards * (1 + 4 * eps), jnp.ones_like(low), horizon)
+            low, high = jnp.maximum(low, total[0]), jnp.minimum(high, total[1])
         if self.value_range is None:
             return low, high
         return jnp.maximum(low, self.value_range[0]), jnp.minimum(high, self.value_range[1])

@@ -43,6 +43,68 @@ class Paths:
         return self.boundaries[-1] > len(self.steps)
 
 
+@promoting
+def sample_episodes(
+    key: PRNGKeyArray,
+    mdp: MDP,
+    behavior: ArrayLike,
+    num_episodes: int,
+    capacity: int | None = None,
+    *,
+    step_limit: int | None = None,
+) -> Episodes:
+    """Draw whole episodes. Each step stops its episode with probability 1 - discount.
+
+    Args:
+        key: A JAX random key.
+        mdp: The model.
+        behavior: The policy that acts: [S, A] probabilities or [S] actions.
+        num_episodes: How many episodes.
+        capacity: The length of the step arrays; `overflow` is set if more steps came. By
+            default the arrays fit exactly, or under `jit` have ample room, which for a traced
+            model needs `step_limit` or a concrete discount below 1.
+        step_limit: Cut each episode off after this many steps.
+
+    >>> episodes = jo.sample_episodes(jax.random.key(0), jo.envs.figure_one(0.5), [0, 0], 3)
+    >>> int(episodes.terminated.sum()), episodes.num_episodes
+    (3, 3)
+    """
+    request = read_request(mdp, behavior, step_limit)
+    num_episodes = checks.whole_number("num_episodes", num_episodes, 1)
+    bits.check_key(key)
+    room = checked_capacity(request, num_episodes, capacity)
+    tables = walking.tables(request.graph)
+    episodes = _sample(key, tables, request.legend, request.valid, num_episodes, room)
+    if capacity is None and concrete(episodes):
+        if episodes.overflow:
+            episodes = sample_episodes(
+                key, mdp, behavior, num_episodes, 4 * room, step_limit=step_limit
+            )
+        return _trimmed(episodes)
+    return episodes
+
+
+@kernel("num_episodes", "capacity")
+def _sample(
+    key: PRNGKeyArray,
+    tables: walking.Tables,
+    legend: Legend,
+    valid: Array,
+    num_episodes: int,
+    capacity: int,
+) -> Episodes:
+    return as_episodes(legend, draw_paths(key, tables, valid, num_episodes, capacity))
+
+
+def _trimmed(episodes: Episodes) -> Episodes:
+    # Slicing in NumPy avoids compiling a slice for every new length.
+    size = int(np.asarray(episodes.boundaries)[-1])
+    names = ("state", "action", "reward", "next_state", "terminated", "stopped")
+    steps = {name: getattr(episodes, name) for name in (*names, "behavior_probability")}
+    cut = {name: jax.device_put(np.asarray(x)[:size]) for name, x in steps.items()}
+    return dataclasses.replace(episodes, **cut)
+
+
 def checked_capacity(request: Request, num_episodes: int, capacity: int | None) -> int:
     """Return the capacity to sample with, or refuse one beyond the limit."""
     if capacity is None:
@@ -138,47 +200,6 @@ def _write(
     return arcs.reshape(batch, -1).T, boundaries.reshape(batch, -1).T
 
 
-@promoting
-def sample_episodes(
-    key: PRNGKeyArray,
-    mdp: MDP,
-    behavior: ArrayLike,
-    num_episodes: int,
-    capacity: int | None = None,
-    *,
-    step_limit: int | None = None,
-) -> Episodes:
-    """Draw whole episodes. Each step stops its episode with probability 1 - discount.
-
-    Args:
-        key: A JAX random key.
-        mdp: The model.
-        behavior: The policy that acts: [S, A] probabilities or [S] actions.
-        num_episodes: How many episodes.
-        capacity: The length of the step arrays; `overflow` is set if more steps came. By
-            default the arrays fit exactly, or under `jit` have ample room, which for a traced
-            model needs `step_limit` or a concrete discount below 1.
-        step_limit: Cut each episode off after this many steps.
-
-    >>> episodes = jo.sample_episodes(jax.random.key(0), jo.envs.figure_one(0.5), [0, 0], 3)
-    >>> int(episodes.terminated.sum()), episodes.num_episodes
-    (3, 3)
-    """
-    request = read_request(mdp, behavior, step_limit)
-    num_episodes = checks.whole_number("num_episodes", num_episodes, 1)
-    bits.check_key(key)
-    room = checked_capacity(request, num_episodes, capacity)
-    tables = walking.tables(request.graph)
-    episodes = _sample(key, tables, request.legend, request.valid, num_episodes, room)
-    if capacity is None and concrete(episodes):
-        if episodes.overflow:
-            episodes = sample_episodes(
-                key, mdp, behavior, num_episodes, 4 * room, step_limit=step_limit
-            )
-        return _trimmed(episodes)
-    return episodes
-
-
 def as_episodes(legend: Legend, paths: Paths) -> Episodes:
     """Read arcs as steps in the model."""
     legend = jax.lax.optimization_barrier(legend)
@@ -209,24 +230,3 @@ def as_episodes(legend: Legend, paths: Paths) -> Episodes:
 def _ends(legend: Legend) -> Bool[Array, "R K"]:
     layout = legend.layout
     return layout.terminated | ~lookup(layout.available.any(axis=1), layout.next_state)
-
-
-@kernel("num_episodes", "capacity")
-def _sample(
-    key: PRNGKeyArray,
-    tables: walking.Tables,
-    legend: Legend,
-    valid: Array,
-    num_episodes: int,
-    capacity: int,
-) -> Episodes:
-    return as_episodes(legend, draw_paths(key, tables, valid, num_episodes, capacity))
-
-
-def _trimmed(episodes: Episodes) -> Episodes:
-    # Slicing in NumPy avoids compiling a slice for every new length.
-    size = int(np.asarray(episodes.boundaries)[-1])
-    names = ("state", "action", "reward", "next_state", "terminated", "stopped")
-    steps = {name: getattr(episodes, name) for name in (*names, "behavior_probability")}
-    cut = {name: jax.device_put(np.asarray(x)[:size]) for name, x in steps.items()}
-    return dataclasses.replace(episodes, **cut)

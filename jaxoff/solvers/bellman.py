@@ -32,7 +32,7 @@ def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
         policy = best_action(jnp.where(allowed, exits + approaching(mdp, distance), -1))
         if size > DEVICE_STATES:
             stuck |= jax.lax.cond(
-                anywhere(stuck), lambda: _doomed(mdp, allowed, stuck), lambda: stuck
+                anywhere(stuck), lambda: _cannot_avoid(mdp, allowed, stuck), lambda: stuck
             )
         safe = ~stuck[:, None] & (next_values(mdp, stuck.astype(dtype)) == 0)
         policy = jnp.where(stuck, best_action(mdp.available), policy)
@@ -42,7 +42,9 @@ def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
     return jax.lax.while_loop(lambda carry: carry[2], ban, start)[:2]
 
 
-def _doomed(mdp: MDP, allowed: Bool[Array, "S A"], stuck: Bool[Array, " S"]) -> Bool[Array, " S"]:
+def _cannot_avoid(
+    mdp: MDP, allowed: Bool[Array, "S A"], stuck: Bool[Array, " S"]
+) -> Bool[Array, " S"]:
     """Mark states from which every policy may get stuck, so that a long line takes one round.
 
     They are those from which every step towards a stuck state meets only states whose actions all
@@ -102,9 +104,9 @@ def improved(
 
     def raise_bar(carry: tuple[Array, Array]) -> tuple[Array, Array]:
         bar = carry[0]
-        guilty = ~can_end(induce(mdp, choose(bar))) & (gain > bar)
-        least = jnp.where(guilty, gain, jnp.inf).min()
-        return jnp.where(guilty, 2 * least, bar), guilty.any()
+        trapped = ~can_end(induce(mdp, choose(bar))) & (gain > bar)
+        least = jnp.where(trapped, gain, jnp.inf).min()
+        return jnp.where(trapped, 2 * least, bar), trapped.any()
 
     start = jnp.full_like(gain, noise), mdp.discount >= 1
     return choose(jax.lax.while_loop(lambda carry: carry[1], raise_bar, start)[0])

@@ -12,7 +12,12 @@ from jaxoff.solvers.bellman import Bellman, best_action, chosen, prepared
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import from_start, solved_values
 from jaxoff.solvers.linear.resolvent import is_direct
-from jaxoff.solvers.policy_iteration import Search, approach, iterate, unsearched
+from jaxoff.solvers.policy_iteration import (
+    IterationState,
+    initial_state,
+    modified_policy_iteration,
+    policy_iteration,
+)
 
 _LOOSEST_DEFAULT = 0.05  # No default tolerance is a larger share of the values than this.
 
@@ -77,10 +82,10 @@ def _solve(model: MDP, tolerance: Array | None, *, thorough: bool) -> Solution:
     bellman, values = prepared(mdp, ending=thorough), jnp.zeros_like(mdp.initial)
     q, enough = jnp.zeros_like(mdp.pair_reward), jnp.array(False)
     if _is_large(mdp):
-        values, q, enough = approach(bellman, tolerance)
-    end = unsearched(bellman, values)
+        values, q, enough = modified_policy_iteration(bellman, tolerance)
+    end = initial_state(bellman, values)
     if thorough:
-        end = iterate(bellman, values, ~enough & (mdp.discount >= 0))
+        end = policy_iteration(bellman, values, ~enough & (mdp.discount >= 0))
         charged = end.values - end.cost * end.lengths
         q = jax.lax.cond(anywhere(~enough), lambda: bellman.backup(charged), lambda: q)
     solution = _certify(bellman, end, q, tolerance)
@@ -89,7 +94,7 @@ def _solve(model: MDP, tolerance: Array | None, *, thorough: bool) -> Solution:
 
 
 def _certify(
-    bellman: Bellman, end: Search, backup: Float[Array, "S A"], tolerance: Array | None
+    bellman: Bellman, end: IterationState, backup: Float[Array, "S A"], tolerance: Array | None
 ) -> Solution:
     """Bound the error of the values that a search ended with, given the charged ones' backup."""
     mdp, allowed = bellman.mdp, bellman.allowed

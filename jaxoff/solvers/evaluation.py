@@ -15,6 +15,7 @@ from jaxoff.runtime import Array, ArrayLike, promoting, pytree
 from jaxoff.solvers.backup import expectation, lookahead, next_values, on_device
 from jaxoff.solvers.chain import induce, push
 from jaxoff.solvers.checked import evaluated, from_start, solved_values, start_value
+from jaxoff.solvers.horizon import recur
 from jaxoff.solvers.linear.resolvent import resolvent
 
 _DIRECT_STATES = 4096  # S solves repay a factorisation for as long as it fits in memory.
@@ -70,34 +71,6 @@ def occupancy(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Flo
     return evaluated(_occupancy, mdp, policy, horizon)
 
 
-def _state_values(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
-    values, trusted = solved_values(induce(mdp, policy), horizon)
-    return jnp.where(trusted, values, jnp.nan), from_start(mdp, trusted)
-
-
-def _action_values(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
-    values, trusted = solved_values(induce(mdp, policy), None if horizon is None else horizon - 1)
-    tainted = next_values(mdp, (~trusted).astype(values.dtype)) > 0
-    q = jnp.where(tainted, jnp.nan, lookahead(mdp, values))
-    return jnp.where(mdp.available, q, 0), from_start(mdp, trusted)
-
-
-def _occupancy(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
-    chain = induce(mdp, policy)
-    if horizon is None:
-        inverse = resolvent(chain, once=True)
-        states, solved = inverse.apply_transposed(mdp.initial), from_start(mdp, inverse.trusted)
-    else:
-        states = jax.lax.fori_loop(
-            1, horizon, lambda _, x: mdp.initial + chain.discount * push(chain, x), mdp.initial
-        )
-        solved = jnp.array(True)
-    # Rounding can leave a tiny occupancy below 0; removing that must not touch the gradient.
-    states -= jax.lax.stop_gradient(jnp.minimum(states, 0))
-    weight = as_probabilities(policy, mdp.num_actions, states.dtype) * mdp.available
-    return states[:, None] * weight, solved & jnp.isfinite(states).all()
-
-
 @pytree
 class Visits:
     """Karabag and Topcu's description of a pair's use: x = rho / (1 - lambda).
@@ -126,6 +99,35 @@ def visits(mdp: MDP, policy: ArrayLike) -> Visits:
     1.00 0.75
     """
     return evaluated(_visits, mdp, policy, None)
+
+
+def _state_values(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
+    values, trusted = solved_values(induce(mdp, policy), horizon)
+    return jnp.where(trusted, values, jnp.nan), from_start(mdp, trusted)
+
+
+def _action_values(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
+    values, trusted = solved_values(induce(mdp, policy), None if horizon is None else horizon - 1)
+    tainted = next_values(mdp, (~trusted).astype(values.dtype)) > 0
+    q = jnp.where(tainted, jnp.nan, lookahead(mdp, values))
+    return jnp.where(mdp.available, q, 0), from_start(mdp, trusted)
+
+
+def _occupancy(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
+    chain = induce(mdp, policy)
+    if horizon is None:
+        inverse = resolvent(chain, once=True)
+        states, solved = inverse.apply_transposed(mdp.initial), from_start(mdp, inverse.trusted)
+    else:
+
+        def one_more_step(states: Array, _: Array) -> tuple[Array, None]:
+            return mdp.initial + chain.discount * push(chain, states), None
+
+        states, solved = recur(one_more_step, mdp.initial, horizon - 1)[0], jnp.array(True)
+    # Rounding can leave a tiny occupancy below 0; removing that must not touch the gradient.
+    states -= jax.lax.stop_gradient(jnp.minimum(states, 0))
+    weight = as_probabilities(policy, mdp.num_actions, states.dtype) * mdp.available
+    return states[:, None] * weight, solved & jnp.isfinite(states).all()
 
 
 def _visits(mdp: MDP, policy: Array, horizon: None) -> tuple[Visits, Array]:

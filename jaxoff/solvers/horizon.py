@@ -5,9 +5,10 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Float, Int
 
-from jaxoff.runtime import Array, ArrayLike
+from jaxoff.runtime import Array, ArrayLike, namespace
 from jaxoff.solvers.chain import Chain, pull
 
 T = TypeVar("T")
@@ -38,3 +39,38 @@ def values_within(
 
     nothing = jnp.zeros_like(chain.reward)
     return recur(back_up, (nothing, nothing), horizon)[0]
+
+
+def range_of_returns(
+    rewards: Float[Array, " 2"],
+    discount: Float[Array, ""],
+    horizon: int | None = None,
+    *,
+    round_outwards: bool = True,
+) -> Float[Array, " 2"]:
+    """Return the (low, high) of a discounted return, given the (low, high) of each reward.
+
+    An episode has at least one step, and may end after any step. So a negative low or a positive
+    high is multiplied by the sum of discount ** t over the steps that count, and any other end
+    stays as it is. The ends may be infinite, and the inputs may be concrete or traced.
+
+    With `round_outwards`, that sum is rounded up, so that a proof may rely on it.
+    """
+    xp = namespace(rewards, discount)
+    steps = xp.where(discount == 0, 1, _discounted_steps(discount, horizon, round_outwards))
+    grows = np.array([-1, 1], rewards.dtype) * rewards > 0
+    return rewards * xp.where(grows, steps, 1)
+
+
+def _discounted_steps(
+    discount: Float[Array, ""], horizon: int | None, round_up: bool
+) -> Float[Array, ""]:
+    """Return the sum of discount ** t over the steps that count."""
+    xp, eps = namespace(discount), np.finfo(discount.dtype).eps
+    slack = eps if round_up else 0
+    loss = 1 - discount * (1 + slack)
+    safe = xp.where(loss > 0, xp.minimum(loss, 1 - eps), 0.5)
+    if horizon is None:
+        return xp.where(loss > 0, (1 + 4 * slack) / safe, np.inf)
+    total = -xp.expm1(horizon * xp.log1p(-safe)) * (1 + 8 * slack) / safe
+    return xp.where(loss > 0, total, horizon)

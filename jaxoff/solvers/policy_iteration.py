@@ -22,7 +22,7 @@ _BURSTS, _SWEEPS = 8, 4  # Each backup is followed by sweeps, in bursts.
 _ROUNDS_PER_DIGIT = 4
 
 
-class Search(NamedTuple):
+class IterationState(NamedTuple):
     """Policy iteration's state.
 
     At discount 1, the least gain can tempt it into episodes too long to evaluate. So each step is
@@ -39,18 +39,28 @@ class Search(NamedTuple):
     going: Array
 
 
-def unsearched(bellman: Bellman, values: Float[Array, " S"]) -> Search:
+def initial_state(bellman: Bellman, values: Float[Array, " S"]) -> IterationState:
     """Return the state of a search that has these values, and has not begun."""
     cost = jnp.where(bellman.mdp.discount < 1, 0, bellman.reward_scale / _COST_RATIO**2)
-    rest = jnp.int32(len(values)), jnp.int32(0), jnp.array(False)
-    return Search(bellman.first, values, 0 * values, cost, values - jnp.inf, *rest)
+    return IterationState(
+        policy=bellman.first,
+        values=values,
+        lengths=0 * values,
+        cost=cost,
+        record=values - jnp.inf,
+        radius=jnp.int32(len(values)),
+        count=jnp.int32(0),
+        going=jnp.array(False),
+    )
 
 
-def iterate(bellman: Bellman, values: Float[Array, " S"], needed: Bool[Array, ""]) -> Search:
+def policy_iteration(
+    bellman: Bellman, values: Float[Array, " S"], needed: Bool[Array, ""]
+) -> IterationState:
     """Iterate from the policy that is greedy for `values`, if that is `needed`."""
-    idle = unsearched(bellman, values)
+    idle = initial_state(bellman, values)
 
-    def run() -> Search:
+    def run() -> IterationState:
         greedy = best_action(bellman.backup(values))
         policy = jnp.where(bellman.mdp.discount < 1, greedy, bellman.first)
         start = idle._replace(policy=policy, going=needed)
@@ -59,7 +69,7 @@ def iterate(bellman: Bellman, values: Float[Array, " S"], needed: Bool[Array, ""
     return jax.lax.cond(anywhere(needed), run, lambda: idle)
 
 
-def _improve(bellman: Bellman, old: Search) -> Search:
+def _improve(bellman: Bellman, old: IterationState) -> IterationState:
     """Evaluate the policy exactly, and improve it unless nothing more can be gained."""
     mdp = bellman.mdp
     chain = induce(mdp, old.policy)
@@ -87,8 +97,8 @@ def _improve(bellman: Bellman, old: Search) -> Search:
     radius = old.radius
     if not is_direct(mdp.num_states, chain.flow.size):
         charged, bar = values - cost * lengths, noise + _NEGLIGIBLE * cost
-        policy, radius = _hastened(bellman, old, policy, going, charged, cost, bar)
-    return Search(
+        policy, radius = _accelerated(bellman, old, policy, going, charged, cost, bar)
+    return IterationState(
         policy=jnp.where(going, policy, old.policy),
         values=values,
         lengths=jnp.where(trusted.all(), lengths, jnp.inf),
@@ -110,9 +120,9 @@ def _evaluated(
     return values, lengths, ~counted | (inverse.ends & is_short(lengths))
 
 
-def _hastened(
+def _accelerated(
     bellman: Bellman,
-    old: Search,
+    old: IterationState,
     greedy: Int[Array, " S"],
     going: Bool[Array, ""],
     values: Float[Array, " S"],
@@ -130,13 +140,13 @@ def _hastened(
     due = ((distance > _FAR) & (distance < mdp.num_states)).any()
 
     def leap() -> tuple[Array, Array]:
-        trial = _heading(bellman, old, greedy, distance)
-        worth, lengths, trusted = _evaluated(bellman, induce(mdp, trial), slow=True)
-        wins = due & trusted & (worth - cost * lengths > values + noise)
+        trial = _towards_changes(bellman, old, greedy, distance)
+        trial_values, lengths, trusted = _evaluated(bellman, induce(mdp, trial), slow=True)
+        wins = due & trusted & (trial_values - cost * lengths > values + noise)
         reached = jnp.where(wins & (trial != greedy), distance, 0).max()
         radius = jnp.where(reached > 0, 4 * jnp.minimum(reached, 2**28), old.radius // 4)
         radius = jnp.where(due, jnp.where(radius > 0, radius, mdp.num_states), old.radius)
-        return jnp.where(wins, worth - cost * lengths, values), radius
+        return jnp.where(wins, trial_values - cost * lengths, values), radius
 
     def back_up(_: int, values: Array) -> Array:
         return jnp.maximum(values, bellman.backup(values).max(axis=1) - cost * live)
@@ -148,8 +158,8 @@ def _hastened(
     return improved(mdp, greedy, best_action(q), q.max(axis=1) - chosen(q, greedy), noise), radius
 
 
-def _heading(
-    bellman: Bellman, old: Search, greedy: Int[Array, " S"], distance: Int[Array, " S"]
+def _towards_changes(
+    bellman: Bellman, old: IterationState, greedy: Int[Array, " S"], distance: Int[Array, " S"]
 ) -> Int[Array, " S"]:
     """Return the `greedy` policy, with the states near a change heading for it."""
     mdp = bellman.mdp
@@ -166,7 +176,7 @@ def _downstream(before: Chain, after: Chain, changed: Bool[Array, " S"]) -> Bool
     return shift > jnp.finfo(mass.dtype).eps ** 0.5 * jnp.abs(shift).max()
 
 
-def approach(
+def modified_policy_iteration(
     bellman: Bellman, tolerance: Array | None
 ) -> tuple[Float[Array, " S"], Float[Array, "S A"], Bool[Array, ""]]:
     """Return values, their backup, and whether it meets the tolerance. It idles at discount 1.

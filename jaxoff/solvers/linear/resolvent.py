@@ -1,5 +1,6 @@
 """Solves a chain's Bellman system, and differentiates the equation instead of the solver."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -78,8 +79,16 @@ def resolvent(
     if direct is None:
         direct = is_direct(len(ends), chain.flow.size)
     fixed_chain, fixed_discount = jax.lax.stop_gradient((chain, discount))
-    afresh = once and _in_blocks(len(ends), chain.flow.size)
-    method = _afresh if afresh else _factorised if direct else _slow if slow else _iterative
+    unstored = once and _in_blocks(len(ends), chain.flow.size)
+    method = (
+        _without_stored_factors
+        if unstored
+        else _factorised
+        if direct
+        else _slow
+        if slow
+        else _iterative
+    )
     forward, backward = method(fixed_chain, fixed_discount)
 
     def apply(rhs: Float[Array, " S"]) -> Float[Array, " S"]:
@@ -92,7 +101,7 @@ def resolvent(
         return jax.lax.custom_linear_solve(transposed, rhs, backward, forward)
 
     def short_enough() -> Bool[Array, " S"]:
-        solve = _factorised(fixed_chain, fixed_discount)[0] if afresh else forward
+        solve = _factorised(fixed_chain, fixed_discount)[0] if unstored else forward
         return is_short(solve(None, jnp.ones(len(ends), dtype), tolerance=0.01))
 
     doubtful = jnp.finfo(dtype).eps > MAX_ROUNDING * (1 - fixed_chain.discount)
@@ -118,7 +127,9 @@ def _factorised(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, C
     )
 
 
-def _afresh(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
+def _without_stored_factors(
+    chain: Chain, discount: Float[Array, " S"]
+) -> tuple[Callable, Callable]:
     """Solve one system by LU, and a batch of them by blocks."""
 
     def solver(transposed: bool) -> Callable:
@@ -144,24 +155,18 @@ def _slow(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callabl
 def _iterative(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
     """Iterate while that makes progress. Long and slowly mixing chains are then eliminated."""
     diagonal = jnp.maximum(1 - discount * staying(chain), jnp.finfo(discount.dtype).eps)
-    options: dict[str, Any] = {"diagonal": diagonal, "budget": patience(len(discount))}
+    iterate = functools.partial(krylov.solve, diagonal=diagonal, budget=patience(len(discount)))
 
     def forward(_: object, rhs: Array, tolerance: float = 0) -> Array:
         pulled = repeated(pull, chain)
-        found = krylov.solve(
-            lambda v: v - discount * pulled(v),
-            rhs,
-            norm=krylov.max_norm,
-            tolerance=tolerance,
-            **options,
+        found = iterate(
+            lambda v: v - discount * pulled(v), rhs, norm=krylov.max_norm, tolerance=tolerance
         )
         return eliminated(chain, discount, rhs, found)
 
     def backward(_: object, rhs: Array) -> Array:
         pushed = repeated(push, chain)
-        found = krylov.solve(
-            lambda mass: mass - pushed(discount * mass), rhs, norm=krylov.sum_norm, **options
-        )
+        found = iterate(lambda mass: mass - pushed(discount * mass), rhs, norm=krylov.sum_norm)
         return eliminated(chain, discount, rhs, found, transposed=True)
 
     return forward, backward
