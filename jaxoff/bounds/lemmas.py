@@ -1,4 +1,4 @@
-"""Lemmas 2 to 5: from the value's accuracy to rows', then to samples, then to episodes.
+"""Lemmas 2 to 5: from a value's accuracy to that of transition rows, to samples, to episodes.
 
 Each function broadcasts over its arguments. Rewards lie in [0, 1], and H is 1 / (1 - discount).
 A sample of a pair is a step that shows its outcome, which a discount stop does not.
@@ -162,7 +162,7 @@ def check_estimator(estimator: Estimator) -> None:
 
 
 def amount(name: str, x: ArrayLike) -> Array:
-    """Read finite numbers that are not negative."""
+    """Check that numbers are finite and not negative."""
     return number(name, x, 0, np.inf, "[)")
 
 
@@ -179,7 +179,7 @@ def over(numerator: Array, denominator: Array) -> Array:
 
 
 def in_float64(function: Callable[..., T], *args: Any) -> T:
-    """Call a kernel: on concrete arguments at once and with x64 on, returning NumPy values."""
+    """Call a compiled function. Concrete arguments are run at once in float64, giving NumPy."""
     if not concrete(args):
         return function(*args)
     # Leaving any enclosing trace keeps float64 out of a caller's float32 program.

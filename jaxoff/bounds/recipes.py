@@ -19,7 +19,9 @@ _BLOCK_CELLS = 2**20
 
 @pytree
 class TheoremInputs:
-    """All that Theorem 1 needs to know. Each field may be replaced by a bound on its hard side.
+    """The quantities that Theorem 1 depends on.
+
+    Each may be replaced by a bound in the direction that asks for more episodes.
 
     Attributes:
         target: The target's occupancy.
@@ -184,7 +186,10 @@ def episodes_for(problem: TheoremInputs, epsilon: Array, delta: Array) -> Requir
 
 @kernel()
 def accuracy_of(problem: TheoremInputs, num_episodes: Array, delta: Array) -> Float[Array, ""]:
-    """Bisect for the least epsilon that these episodes suffice for. More never needs more."""
+    """Bisect for the least epsilon that these episodes guarantee.
+
+    Bisection is valid because a larger epsilon never needs more episodes.
+    """
     problem, num_episodes, delta = jax.lax.stop_gradient((problem, num_episodes, delta))
     trivial = problem.scale / (1 - problem.discount)
     info = jnp.finfo(trivial.dtype)

@@ -167,7 +167,7 @@ def measures(
     ends: Bool[Array, ""],
     constants: Constants,
 ) -> tuple[Array, Array, Array]:
-    """Return a `TheoremInputs`'s scale and its numbers of outcomes and pairs."""
+    """Return the `scale`, `num_outcomes` and `num_pairs` of `TheoremInputs`."""
     xp, live = namespace(reward, available, ends), available.any(axis=1)
     ends = ends | ~live.all()
     low = xp.where(available, reward, np.inf).min()
@@ -191,7 +191,7 @@ def _uses(
     mdp = dataclasses.replace(
         mdp, discount=jnp.where(valid & (mdp.discount < 1), mdp.discount, jnp.nan)
     )
-    # An iterative solve's error is absolute, and must not pass for coverage.
+    # An iterative solve has an absolute error, which must not be mistaken for a small occupancy.
     exact = mdp.num_states <= _EXACT_STATES
     noise = 0 if exact else 512 * jnp.finfo(mdp.discount.dtype).eps / (1 - mdp.discount) ** 2
 

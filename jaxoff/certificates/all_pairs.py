@@ -1,13 +1,16 @@
 """The joint certificate: one bet on all pairs at once, read as a linear inequality in the values.
 
-A stake t multiplies a pair's wealth by (1 + t y) / (1 + t q) at each of its steps, where q is the
-true mean of y. The product of all pairs' wealths is a martingale, so it stays below 1 / risk.
-Chords and tangents make that statement linear in the unknown values. Each pair splits its wealth
-over two stakes, and a flow through the outcomes blends them so that the unknown values cancel.
+This is testing by betting; docs/proofs.md has the derivation, and `Atoms` defines the gap y. A
+stake t multiplies a pair's wealth by (1 + t y) / (1 + t q) at each of its steps, where q is the
+true mean of y. The product of all pairs' wealths is a martingale, so it stays below 1 / risk except
+with probability `risk`. Chords and tangents make that statement linear in the unknown values. Each
+pair splits its wealth over two stakes, and their lines are blended so that the unknown values
+cancel. The *box* is the pairwise certificate's bounds on those values.
 
-A pair that the target uses x times, and that the rest of the data shows n times, should bet with
-the slope rate x x / n. The pilot only estimates that, so two stakes bracket it. If the estimate is
-off by d, in units of one over the deviation of the pair's total, they cost about d in log wealth.
+If the target uses a pair x times and the rest of the data shows it n times, its bet should have the
+slope rate x x / n. The pilot sample only estimates that slope, so the two stakes bracket it. If the
+estimate is off by d, in units of one over the standard deviation of the pair's total, the two
+stakes lose about d in log wealth.
 """
 
 from collections.abc import Callable
@@ -28,7 +31,8 @@ _GUESS = 3 / 8
 _RATES = 2.0 ** np.arange(-6, 1.1, 0.25)  # Multiples of the best rate for a normal error.
 _MOST_LOSS = 0.8  # The share of its wealth that a pair expects to lose at a step with y = 0.
 _ROOM = 2  # The stakes lie at least this many standard errors from the estimate.
-_LEAK = 0.05  # Steps of each pair that are taken to end, so that no flow circles for ever.
+# This many terminating steps are added to each pair, so that no flow circulates for ever.
+_LEAK = 0.05
 
 
 class Stakes(NamedTuple):
@@ -62,7 +66,10 @@ def ranges(atoms: Atoms, lower: Box, upper: Box) -> tuple[Float[Array, " E"], Fl
 
 
 def line(atoms: Atoms, stake: Float[Array, "S A"], least: Array, most: Array) -> Line:
-    """Put a chord under each ln(1 + stake x y), and a tangent over ln(1 + stake x q)."""
+    """Bound a stake's log wealth from below by a line.
+
+    It uses a chord under each ln(1 + stake x y), and a tangent over ln(1 + stake x q).
+    """
     t, visits = atoms.per_atom(stake), atoms.visits
     rise = t * (most - least) / (1 + t * least)
     slope = t / (1 + t * least) * jnp.where(rise > 0, divide(jnp.log1p(rise), rise), 1)
@@ -77,7 +84,7 @@ def line(atoms: Atoms, stake: Float[Array, "S A"], least: Array, most: Array) ->
 def settle(
     atoms: Atoms, route: Callable[[Array], Array], tolerance: Array, max_iterations: Array
 ) -> Float[Array, "S A"]:
-    """Return the mass that reaches each pair, if `route` passes that on to the outcomes."""
+    """Iterate to the flow into each pair, where `route` sends a pair's flow on to its outcomes."""
 
     def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         mass, _, count = carry
@@ -96,11 +103,11 @@ def settle(
 def joint_gap(
     atoms: Atoms, stakes: Stakes, lower: Box, upper: Box, risk: Array, max_iterations: Array
 ) -> Float[Array, ""]:
-    """Bound the start's gap from below, with this risk on top of that of the box."""
+    """Bound the start's gap from below. It fails with probability `risk`, or if the box fails."""
     least, most = ranges(atoms, lower, upper)
     low, high = (line(atoms, stake, least, most) for stake in (stakes.low, stakes.high))
     extra = Line(*(y - x for x, y in zip(low, high, strict=True)))
-    # Past this blend, the box bounds a pair more cheaply than its bet does.
+    # Beyond this blend, the box gives a pair a tighter bound than its bet does.
     gain = atoms.per_pair(extra.flow * (least + _GUESS * (most - least)))
     gain += extra.level - extra.supply * lower.pairs
     limit = jax.nn.sigmoid(logit(stakes.weight) + gain)
@@ -124,7 +131,7 @@ def joint_gap(
 def _implied(
     atoms: Atoms, stakes: Stakes, share: Array, blended: Line, lower: Box, upper: Box, risk: Array
 ) -> Float[Array, ""]:
-    """Return the bound that any blend implies. The box pays for what does not cancel."""
+    """Return the bound that a blend implies, using the box for the terms that do not cancel."""
     level, flow, supply = (x / stakes.rate for x in blended)
     cost = rel_entr(share, stakes.weight) + rel_entr(1 - share, 1 - stakes.weight)
     demand = atoms.policy * (atoms.initial + atoms.arrivals(flow))[:, None]
@@ -139,7 +146,7 @@ def _implied(
 
 
 def _depth(atoms: Atoms) -> Float[Array, ""]:
-    """Count the roundings that a number can meet on its way into one pair's term."""
+    """Count the most rounding errors that can accumulate in one pair's term."""
     seen = (atoms.count > 0).astype(atoms.count.dtype)
     entering = atoms.arrivals(divide(seen, atoms.carry)).max()
     return atoms.per_pair(seen).max() + entering + atoms.policy.shape[1] + 16
@@ -148,7 +155,7 @@ def _depth(atoms: Atoms) -> Float[Array, ""]:
 def choose_stakes(
     atoms: Atoms, growth: Array, lower: Box, upper: Box, risk: Array, max_iterations: Array
 ) -> Stakes:
-    """Choose from the pilot's outcomes, scaled up by `growth`, and the box that they give."""
+    """Choose the bets from the pilot's outcomes, scaled up by `growth`, and from their box."""
     visits, (centre, variance) = atoms.visits, _moments(atoms, lower, upper)
     onward = divide(atoms.count, atoms.per_atom(visits + _LEAK * growth))
     tolerance = 0.01 / jnp.sqrt(visits.sum() + 1)
@@ -169,7 +176,7 @@ def choose_stakes(
 
 
 def _moments(atoms: Atoms, lower: Box, upper: Box) -> tuple[Array, Array]:
-    """Return each pair's mean y, and its variance with what the chords will add."""
+    """Return each pair's mean of y, and its variance plus an allowance for the chords' error."""
     (least, most), visits = ranges(atoms, lower, upper), atoms.visits
     share, middle = divide(atoms.count, atoms.per_atom(visits)), (least + most) / 2
     centre = atoms.per_pair(share * middle)
@@ -181,7 +188,10 @@ def _moments(atoms: Atoms, lower: Box, upper: Box) -> tuple[Array, Array]:
 def _best_rate(
     mass: Array, visits: Array, variance: Array, doubt: Array, top: Array, risk: Array
 ) -> Float[Array, ""]:
-    """Minimise the predicted half-width, in which the box pays for what a capped slope leaves."""
+    """Choose the rate with the least predicted half-width.
+
+    Where a pair's slope is capped at `top`, the width of the box is charged for the remainder.
+    """
     each, price = divide(mass, visits), -jnp.log(risk)
     normal = jnp.sqrt(2 * price / ((mass * each * variance).sum() + 1e-30))
     rates = jnp.minimum(normal, (top * visits).sum() + 1) * _RATES.astype(mass.dtype)

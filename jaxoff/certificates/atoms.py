@@ -1,7 +1,8 @@
-"""Counts as a flat list of weighted outcomes, ready for bounding a value from below.
+"""Converts counts into a flat list of weighted outcomes, from which a value is bounded below.
 
-Rewards are in units of the range of returns. The start is one more state, S, whose action 0 leads
-to an episode's first state. One more action, A, takes the mass that the policy leaves out.
+Rewards are in units of the range of returns. An extra state, S, stands for the start: its action 0
+leads to an episode's first state. An extra action, A, takes the probability that the policy leaves
+unassigned.
 """
 
 import dataclasses
@@ -18,15 +19,18 @@ from jaxoff.runtime.tuning import rounded_up
 
 @pytree
 class Atoms:
-    """E outcomes. Each stands for `count` steps of its pair that had the gap y.
+    """E outcomes, the point masses (atoms) of the pairs' empirical distributions.
 
-    A gap is a value's height above `floor`: y = base + carry x gap(next state).
+    A *gap* is a value's height above `floor`. Each outcome stands for `count` steps of its pair
+    that had the gap y = base + carry x gap(next state).
 
     Attributes:
         pair: The flat index into `policy`.
-        carry: The discount, 1 for a start, and 0 if nothing known follows.
+        carry: The factor on the next state's gap: the discount, 1 for a start, and 0 if the episode
+            terminates or the next state is unknown.
         policy: The target, completed by the extra action.
-        settled: The known gap of each pair: that of 0 in a terminal state, and otherwise nothing.
+        settled: A known lower bound on each pair's gap: in a terminal state the gap of the value 0,
+            and otherwise 0.
         initial: The known start law, or all mass on the extra state.
         floor: The least return.
     """
@@ -79,11 +83,12 @@ SIDES = Atoms(None, None, None, 0, 0, None, 0, None, 0)
 
 
 def both_sides(counts: Counts, question: Question, capacity: int | None = None) -> Atoms:
-    """Return the outcomes for the lower end and, stacked behind them, for the upper end.
+    """Return the outcomes for the interval's lower end and its upper end, stacked.
 
-    Discount stops are left out: they strike whatever the outcome. Concrete counts lose the
-    outcomes that never happened, and those of pairs that the policy never uses. Traced ones lose
-    their spare cells if at most `capacity` cells are known to have a count.
+    Steps that the discount stopped are left out, since a stop is independent of the outcome. From
+    concrete counts, outcomes that never happened are dropped, as are those of pairs that the policy
+    never uses. From traced counts, spare cells are dropped if at most `capacity` cells have a
+    count.
     """
     xp, dtype = namespace(counts, question), question.policy.dtype
     states, actions = question.policy.shape
@@ -117,8 +122,8 @@ def _step_columns(counts: Counts, question: Question, capacity: int | None) -> l
     reward, count = _two_rewards(tally)
     base = cast(reward / question.span, dtype)
     base -= xp.tile((1 - onward)[None] * question.floors[:, None], 2)
-    # A censored step is valued as if the least followed. Two rewards can stand for its bin only
-    # if that clips none of them; otherwise the whole bin goes to the floor.
+    # A censored step is valued as if the least return followed. The two-point distribution can
+    # stand for its bin only if that clips no reward; otherwise the whole bin gets the gap 0.
     base = xp.where(xp.tile(shown[None] | (base[:, : len(pair)] >= 0), 2), base, 0)
     twice = [xp.tile(x, 2) for x in (pair + pair // actions, next_state, onward * shown)]
     return [*twice, base, cast(count * xp.tile(used, 2)[None], dtype)]
@@ -131,9 +136,10 @@ def _kept(mask: Bool[Array, " N"], most: int | None) -> Int[Array, " M"] | slice
 
 
 def _two_rewards(tally: Tally) -> tuple[Float[Array, "2 2*C"], Float[Array, "2 2*C"]]:
-    """Replace each bin's rewards by the worst law with their minimum, mean and variance.
+    """Replace each bin's rewards by the worst distribution with their minimum, mean and variance.
 
-    It has two points, one of them the minimum. The second row is for the negated rewards.
+    That distribution has two points, one of them the minimum. This returns the points and their
+    counts. The second row of each is for the negated rewards.
     """
     xp, dtype = namespace(tally), tally.sum.dtype
     count, eps = cast(tally.count, dtype), np.finfo(dtype).eps
@@ -150,7 +156,7 @@ def _two_rewards(tally: Tally) -> tuple[Float[Array, "2 2*C"], Float[Array, "2 2
 
 
 def _compressed(columns: list[Array]) -> list[Array]:
-    """Drop concrete outcomes without a count, down to one of few sizes so that few compile."""
+    """Drop concrete outcomes with no count, and pad to a round size to limit recompilation."""
     if not concrete(columns):
         return columns
     seen = (columns[-1] > 0).any(axis=0)

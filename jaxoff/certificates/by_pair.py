@@ -13,11 +13,12 @@ from jaxoff.runtime import Array, anywhere, divide, pytree
 
 _SMALLEST_STAKE, _LARGEST_STAKE = 1e-9, 1 - 2**-16
 _NEWTON_STEPS, _NEWTON_TOLERANCE = 30, 0.05
-TOLERANCE = 0.03  # Of the range, over the root of the number of steps.
+# The solver's tolerance: this share of the range of returns, divided by sqrt(number of steps).
+TOLERANCE = 0.03
 
 
 def threshold(visits: Float[Array, "..."], risk: Float[Array, ""]) -> Float[Array, "..."]:
-    """Return c(n) = ln(2 sqrt(n) / risk), which n x KLinf ever reaches with that risk at most."""
+    """Return c(n) = ln(2 sqrt(n) / risk). n x KLinf ever reaches it with probability <= risk."""
     return jnp.log(2 * jnp.sqrt(jnp.maximum(visits, 1)) / risk)
 
 
@@ -32,7 +33,9 @@ class _NewtonState(NamedTuple):
 
 @pytree
 class KLSet(UncertaintySet):
-    """The laws within `radius` of each pair's outcomes, which may add mass at the floor.
+    """The distributions within KL divergence `radius` of each pair's observed outcomes.
+
+    They may also put mass on the least possible return.
 
     It only has a worst case. The best case is the worst case of the negated rewards.
 
@@ -70,9 +73,10 @@ class KLSet(UncertaintySet):
         return atoms.floor + jnp.maximum(least, atoms.settled), memory
 
     def _newton(self, stake: Array, excess: Array) -> tuple[Array, Array]:
-        """Return a stake's mean log growth, and a stake nearer to the one with the best bound.
+        """Return a stake's mean log growth, and a Newton step towards the best stake.
 
-        That one tilts the outcomes by `radius`; the divergence's root is nearly linear in it.
+        The best stake tilts the outcomes by a divergence of exactly `radius`. The step uses the
+        square root of the divergence, which is nearly linear in the stake.
         """
         atoms = self.atoms
         gain = atoms.per_atom(stake) * excess
@@ -102,7 +106,7 @@ class KLSet(UncertaintySet):
 
 
 class Box(NamedTuple):
-    """Lower bounds on gaps. The upper bounds are 1 less those of the other side."""
+    """Lower bounds on the gaps. The upper bounds are 1 minus the other side's lower bounds."""
 
     start: Float[Array, "*sides"]
     states: Float[Array, "*sides S"]
@@ -129,7 +133,8 @@ def pairwise_box(
         share = divide(atoms.count, atoms.per_atom(visits))
         terms = atoms.per_pair((share > 0).astype(share.dtype)).max()
         radius = divide(threshold(visits, each), visits)
-        # This only tells the solver when to stop, which at 0 would be before the start's backup.
+        # The solver uses this discount only to decide when to stop. At 0 it would stop before the
+        # start state has been backed up.
         discount = jnp.maximum(question.discount, 0.5)
         models = KLSet(atoms, share, radius, terms, available, discount)
         bound = evaluate(

@@ -1,4 +1,8 @@
-"""Runs the parts of a certificate on checked inputs, and shares the risk between them."""
+"""Runs the parts of a certificate on checked inputs, and shares the risk between them.
+
+The *risk* is the allowed probability of failure, 1 - confidence. The *pilot* is a random share of
+the episodes that chooses the joint part's bets, which are then placed on the *rest*.
+"""
 
 import dataclasses
 import functools
@@ -21,7 +25,8 @@ from jaxoff.importance.weights import Weights
 from jaxoff.runtime import Array, cast, concrete, kernel, namespace, scatter
 
 PILOT_SHARE = 0.15
-BOX_SHARE = 0.2  # Of the risk that betting leaves, for the pairwise part beside the joint one.
+# Beside the joint part, the pairwise part gets this share of the risk that betting leaves.
+BOX_SHARE = 0.2
 MAX_ITERATIONS = 10_000
 Parts = dict[str, Float[Array, " 2"]]
 
@@ -50,7 +55,7 @@ def joint_parts(
 
 
 def betting_part(episodes: Episodes, question: Question, discount_stops: bool) -> Parts:
-    """Spend all the question's risk on betting, which is lost if the log refutes its weights."""
+    """Spend all the risk on betting. If the log refutes its probabilities, nothing is gained."""
     if concrete(episodes) and not (episodes.capacity and (episodes.initial_state >= 0).any()):
         return {"betting": question.interval(0 * question.limits)}
     weights = weighed(episodes, question, discount_stops)
@@ -80,7 +85,7 @@ def all_parts(
 
 
 def draw_pilot(key: PRNGKeyArray, episodes: Episodes) -> Bool[Array, " N"]:
-    """Toss a coin for each episode, from the key and the log's content but not from its order."""
+    """Choose the pilot episodes at random, from the key and the log's content but not its order."""
     order, digest = fingerprint(episodes)
     key = jax.random.fold_in(jax.random.fold_in(key, digest[0]), digest[1])
     tosses = jax.random.bits(key, order.shape, np.uint32) < np.uint32(PILOT_SHARE * 2**32)
@@ -93,7 +98,7 @@ def pairs_charged(num_pairs: int) -> float:
 
 
 def intersect(parts: Parts, valid: Bool[Array, ""]) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """Return what the parts have in common, or NaN if traced inputs were invalid."""
+    """Return the intersection of the parts' intervals, or NaN if traced inputs were invalid."""
     xp = namespace(parts, valid)
     ends = xp.where(valid, xp.stack(list(parts.values())), np.nan)
     return ends[:, 0].max(), ends[:, 1].min()
@@ -127,12 +132,12 @@ def _joint(
 
 
 def _boxes(whole: Atoms, pilot: Atoms, question: Question, limit: Array) -> tuple[Box, Box]:
-    """Bound the values from all the data, and foresee those bounds from the pilot alone."""
+    """Bound the values from all the data, and predict those bounds from the pilot alone."""
     room = max(len(whole.pair), len(pilot.pair))
     stacked = jax.tree.map(lambda *x: jnp.stack(x), whole.padded(room), pilot.padded(room))
     risk = question.risk * BOX_SHARE
     tolerances = TOLERANCE * jnp.array([1, 30], risk.dtype)
-    # The stated number of pairs may tell of the rest, so the pilot counts its own.
+    # The stated number of pairs may carry information about the rest, so the pilot counts its own.
     seen = (pilot.per_pair(pilot.count[0]) > 0).sum().astype(risk.dtype)
 
     def box(inputs: tuple[Atoms, Array, Array]) -> Box:

@@ -1,4 +1,4 @@
-"""What is to be certified: a policy, a range of returns and a confidence, all checked."""
+"""Checks what is to be certified, and that the data agrees with the stated ranges."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -27,13 +27,14 @@ class Question:
     """Everything about a certificate that is fixed before the data.
 
     Attributes:
-        policy: The target. Mass missing from a row may be worth anything in the range.
+        policy: The target. A row may sum to less than 1, and the missing probability may then have
+            any return in the range.
         discount: From 0 to 1, or NaN if traced inputs were invalid.
         limits: The range of the return from any step onward.
         rewards: The stated range of one reward, or an infinite one.
         returns: The stated range of returns, or an infinite one.
         risk: The chance of failure that is allowed.
-        initial: The start law, if it is known. Missing mass may be worth anything too.
+        initial: The start distribution, if it is known. It may lack probability in the same way.
         num_pairs: The number of pairs to which the policy, as supplied, gives mass.
         horizon: The number of steps that count, if limited.
     """
@@ -50,7 +51,7 @@ class Question:
 
     @property
     def span(self) -> Float[Array, ""]:
-        """The unit in which the kernels work."""
+        """The width of the range of returns, which is the unit that the certificates work in."""
         span = self.limits[1] - self.limits[0]
         return namespace(span).where(span > 0, span, 1)
 
@@ -151,7 +152,7 @@ def _read_partial_start(initial: ArrayLike, size: int) -> tuple[Float[Array, " S
 
 
 def _at_most_one(name: str, x: Array) -> tuple[Float[Array, "... N"], Bool[Array, ""]]:
-    """Check rows that may lack mass. One that sums to 1 but for rounding is rescaled to 1."""
+    """Check rows that sum to at most 1. Those within rounding error of 1 are rescaled to 1."""
     width, x = checks.float_dtype(x), cast(x, np.float64)
     valid, total = checks.non_negative(name, x), x.sum(axis=-1)
     whole = checks.near_one(total, width)
@@ -197,7 +198,7 @@ def episodes_in_range(
         raise ValueError(f"{place(int(index))} has the reward {reward[index]}, outside {which}")
     if not np.isfinite(question.returns).all():
         return valid
-    # The first steps of a horizon have earned little, so there the range is widened to hold 0.
+    # Under a horizon, a return over few steps may be near 0, so the range is widened to hold 0.
     ceilings = -SIGNS * (question.limits if question.horizon else question.returns)
     for sign, floor, ceiling in zip(SIGNS, SIGNS * question.limits, ceilings[::-1], strict=True):
         least = _least_returns(episodes, question, sign * reward.astype(np.float64), floor)
@@ -212,7 +213,7 @@ def episodes_in_range(
 
 
 def _reward_limits(question: Question, goes_on: Array) -> tuple[Array, Array]:
-    """Return the least and the greatest reward that a step can pay, but for rounding."""
+    """Return the least and greatest reward that the ranges allow, with room for rounding."""
     xp, (low, high) = namespace(question, goes_on), question.limits
     onward = question.discount * goes_on * (question.horizon is None)
     low, high = low - onward * high, high - onward * low
@@ -222,7 +223,7 @@ def _reward_limits(question: Question, goes_on: Array) -> tuple[Array, Array]:
 
 
 class _Window(NamedTuple):
-    """For the `length` steps from each step on: their return, and the most that they guarantee."""
+    """The `length` steps from each step on: their return, and the best lower bound they imply."""
 
     length: int
     total: Float[np.ndarray, " T"]
@@ -231,8 +232,8 @@ class _Window(NamedTuple):
 
 def _least_returns(
     episodes: Episodes, question: Question, reward: Float[np.ndarray, " T"], floor: float
-) -> Float[np.ndarray, " T"]:
-    """Return the most that the steps from each step on show some return from there to be."""
+) -> Float[np.ndarray, " steps"]:
+    """For each step, return the best lower bound that the log gives on a return from there."""
     boundaries, discount = np.asarray(episodes.boundaries), float(question.discount)
     lengths, steps = np.diff(boundaries), int(boundaries[-1])
     left = np.repeat(boundaries[1:], lengths) - np.arange(steps)

@@ -1,6 +1,7 @@
 """The betting certificate: a bet on each episode's importance-weighted return.
 
-Everything here only lowers the importance weights or drops the bet, so it may read all the data.
+This module also guards against logged probabilities that are rounded or false. The guards only
+lower the importance weights or drop the bet, so they may read all the data.
 """
 
 import dataclasses
@@ -26,9 +27,10 @@ _FALSE_ALARMS = 1e-3
 
 
 def weighed(episodes: Episodes, question: Question, discount_stops: bool) -> Weights:
-    """Weigh episodes for a policy that may lack mass, which goes to an action never taken.
+    """Weigh the episodes, giving the policy's unassigned probability to an action never taken.
 
-    Without `discount_stops`, a stop counts as a cut, which is safe whatever discount made it.
+    Without `discount_stops`, a stopped episode counts as cut off, which is valid whatever discount
+    stopped it.
     """
     if episodes.behavior_probability is not None and episodes.capacity:
         episodes = dataclasses.replace(episodes, behavior_probability=ceilings(episodes))
@@ -56,10 +58,12 @@ def betting_gaps(weights: Weights, question: Question, risk: Array) -> Float[Arr
 
 
 def episode_gaps(weights: Weights, reward: Float[Array, " T"], floor: Array) -> Float[Array, " N"]:
-    """Return a number for each episode that is at least 0, with a mean of at most the true gap.
+    """Return a non-negative number for each episode, whose mean is at most the true gap.
 
-    Each step raises the return that is guaranteed so far, or leaves it. The rises are weighed one
-    by one. None is negative, so those that a cut or the logger hides only lower the mean.
+    The gap is the value's distance from `floor`. Each step raises the return that is guaranteed so
+    far, or leaves it unchanged, and each rise gets its own step's importance weight. No rise is
+    negative, so missing some, after a cut or an action the logger never takes, only lowers the
+    mean.
     """
     episodes, discount, eps = weights.episodes, weights.discount, jnp.finfo(reward.dtype).eps
     rise = reward - (1 - discount) * floor - 16 * eps * (abs(reward) + abs(floor))
@@ -73,7 +77,7 @@ def episode_gaps(weights: Weights, reward: Float[Array, " T"], floor: Array) -> 
     net = jax.lax.scan(advance, 0 * floor, (rise, weights.step == 0))[1]
     going_on = jnp.maximum(net, 0)
     ending = jnp.maximum(net - discount * floor, 0) - going_on
-    # A stop hides a termination, so those that show must stand for the others.
+    # A discount stop hides whether its step terminated, so observed terminations are weighted up.
     shows = episodes.terminated / jnp.maximum(discount if weights.discount_stops else 1.0, eps)
     last = weights.step + 1 == (weights.horizon or -1)
     gaps = weights.total(_safe_weights(weights) * (going_on + jnp.where(last, 1, shows) * ending))
@@ -91,7 +95,7 @@ def _safe_weights(weights: Weights) -> Float[Array, " T"]:
 
 
 def least_mean(x: Float[Array, " N"], counted: Bool[Array, " N"], risk: Array) -> Float[Array, ""]:
-    """Bound from below a number in [0, 1] that is at least the mean of draws that are at least 0.
+    """Bound a number in [0, 1] from below, given non-negative draws whose mean is at most it.
 
     A mean m is ruled out if the average over some stakes b of the product of 1 + b (x / m - 1)
     reaches 1 / risk. That wealth falls as m grows, and bisection keeps the end that is ruled out.
@@ -110,9 +114,9 @@ def least_mean(x: Float[Array, " N"], counted: Bool[Array, " N"], risk: Array) -
 
 @kernel()
 def ceilings(episodes: Episodes) -> Float[Array, " T"]:
-    """Return the most that the chance of each action can have been, among the episodes kept.
+    """Bound from above the probability of each logged action, given that its episode was kept.
 
-    A number that is no probability is passed on, for `weigh` to refuse.
+    A number that is not a probability is returned unchanged, so that `weigh` refuses it.
     """
     logged, slack = _logged(episodes)
     most = jnp.minimum(logged + slack, 1)
@@ -153,10 +157,10 @@ def _logged(episodes: Episodes) -> tuple[Float[Array, " T"], Float[Array, " T"]]
 
 
 def rounding(logged: Float[Array, " T"]) -> Float[Array, " T"]:
-    """Return half a unit of each number's last digit, and what a narrow float may have lost.
+    """Bound each number's rounding error: half its last digit, plus what a narrow float loses.
 
-    Each is read on its own, since significant digits and joined files mix numbers of decimals.
-    But beside a number with two significant digits, 0.5 stands for 0.50.
+    Each number is judged on its own, since significant digits and joined files mix numbers of
+    decimals. But if any number has two significant digits, 0.5 is taken to mean 0.50.
     """
     half_width = jax.lax.reduce_precision(logged, 8, 10) == logged  # It fits float16 or bfloat16.
     noise = _NOISE + jnp.where(half_width, logged * 2.0**-8, 0)
@@ -172,10 +176,11 @@ def rounding(logged: Float[Array, " T"]) -> Float[Array, " T"]:
 def _among_shown(
     episodes: Episodes, least: Float[Array, " T"], most: Float[Array, " T"]
 ) -> Float[Array, " T"]:
-    """Raise each first action's probability to its share of those that its state shows.
+    """Renormalise each first action's probability over the actions logged in its state.
 
-    That undoes a filter that removed whole arms. Where a state's data is thin, arms are missing by
-    chance and this would cost much, so it is done only where the arms shown look complete.
+    This corrects for a filter that removed every episode of some action. In a state with little
+    data, actions are missing by chance and renormalising would widen the interval much, so it is
+    done only where the logged actions look complete.
     """
     begun = (episodes.lengths > 0) & (episodes.initial_state >= 0)
     head = jnp.where(begun, episodes.boundaries[:-1], 0)

@@ -115,7 +115,7 @@ def add_shared(parser: argparse.ArgumentParser, *, without: tuple[str, ...] = ()
 
 
 def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
-    """Return the shared options and these of a subcommand's own, as its workflow takes them."""
+    """Return the shared options and a subcommand's `own` as keyword arguments for its workflow."""
     names = [*(name.replace("-", "_") for name in _SHARED), *own]
     options = {name: getattr(args, name) for name in names if name in args}
     pairs = (pair for text in args.columns for pair in re.split(r",(?=\w+=)", text))

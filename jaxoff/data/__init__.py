@@ -1,1 +1,1 @@
-"""The containers, and the checks that data meets on its way into them."""
+"""The containers for models and data, and the checks on what goes into them."""

@@ -1,10 +1,14 @@
-"""Checks that raise on concrete data, naming the entry, and return a flag on traced data."""
+"""Checks and converts users' inputs: numbers, arrays, distributions and policies.
+
+On concrete data, a failed check raises an error that names the entry. Compiled code cannot raise,
+so on traced data a check returns a flag, which is False if it failed.
+"""
 
 import numbers
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Shaped
 
 from jaxoff.runtime import Array, ArrayLike, as_array, cast, concrete, divide, kernel, namespace
 
@@ -50,7 +54,10 @@ def numeric(name: str, x: ArrayLike, *shapes: tuple[int, ...]) -> Array:
 
 
 def number(name: str, x: ArrayLike, low: float, high: float, ends: str = "[]") -> Array:
-    """Read numbers in an interval, whose `ends` are brackets. A traced one outside becomes NaN."""
+    """Check that numbers lie between `low` and `high`. Traced ones that do not become NaN.
+
+    `ends` says in interval notation which ends are included, as in "[)".
+    """
     x = cast(float(x) if isinstance(x, int) else numeric(name, x), np.float64)
     inside = (x >= low if ends[0] == "[" else x > low) & (x <= high if ends[1] == "]" else x < high)
     expected = f" is {{value}}; expected a number in {ends[0]}{low:g}, {high:g}{ends[1]}"
@@ -59,12 +66,12 @@ def number(name: str, x: ArrayLike, low: float, high: float, ends: str = "[]") -
 
 
 def scalar(name: str, x: ArrayLike, low: float, high: float, ends: str = "[]") -> Array:
-    """Read one `number`."""
+    """Check as `number` does, and require a single number."""
     return numeric(name, number(name, x, low, high, ends), ())
 
 
 def confidence_level(x: ArrayLike) -> float:
-    """Read a confidence that cannot be traced."""
+    """Check a confidence level that must be concrete, and return it as a Python float."""
     if not concrete(x):
         raise TypeError("confidence cannot be traced here; make it a static argument")
     return float(scalar("confidence", x, 0, 1, "()"))
@@ -94,7 +101,7 @@ def mask(name: str, x: ArrayLike, shape: tuple[int, ...]) -> Bool[Array, "..."]:
 
 
 def whole_number(name: str, x: object, minimum: int) -> int:
-    """Read a size. A float such as 1e6 is accepted if it is whole."""
+    """Check a concrete integer, such as a size. A float like 1e6 is accepted if it is whole."""
     if not concrete(x):
         raise TypeError(f"{name} sets a shape, so it cannot be traced; make it a static argument")
     number = np.asarray(x).item() if np.ndim(x) == 0 else x  # type: ignore[arg-type]
@@ -106,7 +113,7 @@ def whole_number(name: str, x: object, minimum: int) -> int:
 
 
 def limit(name: str, x: object) -> int | None:
-    """Read a most number of steps, such as a horizon, or None for no limit."""
+    """Check a limit on the number of steps, such as a horizon. None means no limit."""
     return None if x is None else whole_number(name, x, 1)
 
 
@@ -128,20 +135,20 @@ def in_range(name: str, index: Int[Array, "..."], size: int) -> Bool[Array, ""]:
     return require((index >= 0) & (index < size), message, index)
 
 
-def finite(name: str, x: Float[Array, "..."]) -> Bool[Array, ""]:
+def finite(name: str, x: Shaped[Array, "..."]) -> Bool[Array, ""]:
     """Check that nothing is NaN or infinite."""
     message = entry(name, x) + " is {value}; expected a finite number"
     return require(namespace(x).isfinite(x), message, x)
 
 
 def non_negative(name: str, x: Float[Array, "..."]) -> Bool[Array, ""]:
-    """Check that `x` can hold probabilities."""
+    """Check that the probabilities `x` are finite and not negative."""
     message = entry(name, x) + " is {value}; a probability cannot be negative"
     return finite(name, x) & require(x >= 0, message, x)
 
 
 def near_one(total: Float[Array, "..."], dtype: np.dtype) -> Bool[Array, "..."]:
-    """Tell where a sum of probabilities of this dtype is 1 but for rounding."""
+    """Tell where a sum of probabilities equals 1, up to the rounding error of this dtype."""
     return abs(total - 1) <= (1e-6 if dtype.itemsize >= 8 else 1e-4)
 
 
@@ -169,7 +176,10 @@ def distributions(
 
 @kernel()
 def _sum_unless_negative(rows: Float[Array, "... N"]) -> Float[Array, "..."]:
-    """A reduction to two results is one pass, and XLA stores nothing on the way to it."""
+    """Sum each row, or give NaN if it has a negative entry.
+
+    One reduction with two results takes a single pass, and XLA stores no intermediate array.
+    """
     rows = jax.lax.optimization_barrier(rows)
     total, signs = jax.lax.reduce(
         (rows, rows >= 0),
@@ -195,7 +205,7 @@ def float_dtype(*arrays: Array) -> np.dtype:
 
 
 def discount_factor(x: ArrayLike, valid: Bool[Array, ""]) -> Float[Array, ""]:
-    """Check a discount. It becomes NaN, a model's flag, if it or any traced input is invalid."""
+    """Check a discount. If it is invalid or `valid` is False, return NaN to flag the model."""
     discount = cast(numeric("discount", x, ()), np.float64)
     inside = (discount >= 0) & (discount <= 1)
     valid = valid & require(inside, "discount is {value}; expected a number from 0 to 1", discount)
@@ -205,7 +215,7 @@ def discount_factor(x: ArrayLike, valid: Bool[Array, ""]) -> Float[Array, ""]:
 def start_law(
     x: ArrayLike, num_states: int, dtype: np.dtype
 ) -> tuple[Float[Array, " S"], Bool[Array, ""]]:
-    """Read `initial`, a state or a distribution over states."""
+    """Check `initial`, a state or a distribution, and return a distribution and a flag."""
     initial = numeric("initial", x, (num_states,), ())
     if initial.ndim:
         return distributions("initial", initial, dtype)
@@ -246,7 +256,7 @@ _check_traced_policy = kernel("dtype", "name")(_check_policy)
 
 
 def as_probabilities(policy: Array, num_actions: int, dtype: np.dtype) -> Float[Array, "S A"]:
-    """Return either form of a policy as probabilities."""
+    """Convert a policy of [S] actions or [S, A] probabilities to probabilities."""
     if policy.ndim == 1:
         policy = policy[:, None] == np.arange(num_actions)[None]
     return cast(policy, dtype)
@@ -261,5 +271,5 @@ def read_probabilities(
 
 
 def uniform(available: Bool[Array, "S A"]) -> Float[Array, "S A"]:
-    """Return the policy that gives each state's actions equal shares."""
+    """Return the policy that chooses uniformly among each state's available actions."""
     return divide(available, available.sum(axis=1, keepdims=True))

@@ -22,7 +22,7 @@ from jaxoff.runtime import (
 
 
 class Edges(NamedTuple):
-    """One entry per outcome."""
+    """A model as columns with one entry for each outcome, as `MDP.from_edges` takes it."""
 
     state: ArrayLike
     action: ArrayLike
@@ -52,7 +52,7 @@ def dense(
     available: ArrayLike,
     width: int | None,
 ) -> Fields:
-    """Do the work of `MDP.from_dense`."""
+    """Check the arguments of `MDP.from_dense`, and build the model's fields."""
     transition = checks.numeric("transition", transition)
     shape = transition.shape
     if len(shape) != 3 or shape[0] != shape[2] or 0 in shape:
@@ -112,7 +112,7 @@ def sparse(
     num_actions: int | None,
     width: int | None,
 ) -> Fields:
-    """Do the work of `MDP.from_edges`."""
+    """Check the arguments of `MDP.from_edges`, and build the model's fields."""
     edges, given = _arrays(edges)
     state, action, next_state, probability, reward, terminated = edges
     if num_states is None and np.ndim(initial) == 1:
@@ -151,7 +151,7 @@ def sparse(
 
 
 def _arrays(edges: Edges) -> tuple[Edges, np.dtype]:
-    """Convert each column to an array; also return the width the probabilities came in."""
+    """Convert each column to an array, and also return the probabilities' original dtype."""
     state = checks.integers("state", edges.state)
     if state.ndim != 1 or not state.size:
         raise ValueError(f"state has shape {state.shape}; expected one entry per outcome")
@@ -175,7 +175,7 @@ def _size(name: str, given: int | None, *indices: Array) -> int:
 
 
 def _index(x: Array, size: int) -> Array:
-    """Narrow checked indices. Traced ones that failed must still not reach out of bounds."""
+    """Convert checked indices to int32. Traced ones are clipped, since they may have failed."""
     return cast(x if concrete(x) else x.clip(0, size - 1), np.int32)
 
 

@@ -1,4 +1,4 @@
-"""What a dataset says about a model: simulated and logged data meet here."""
+"""`Counts`, the sufficient statistics of a dataset, whether it was simulated or logged."""
 
 import dataclasses
 import functools
@@ -29,8 +29,9 @@ from jaxoff.runtime import (
 class Tally:
     """The number of steps in each bin, and a summary of their rewards.
 
-    An empty bin has minimum +inf and maximum -inf. `spread` is the sum of the rewards' squared
-    distances from their mean, which a plain sum of squares would lose under a large offset.
+    A bin is any group of steps, such as those of one pair. An empty bin has minimum +inf and
+    maximum -inf. `spread` is the sum of the rewards' squared distances from their mean; a plain sum
+    of squares would lose precision if the rewards had a large offset. Weighted counts are floats.
     """
 
     count: Real[Array, "*bins"]
@@ -40,7 +41,7 @@ class Tally:
     maximum: Float[Array, "*bins"]
 
     @classmethod
-    def of(cls, count: Real[Array, "*bins"], reward: Float[Array, "*bins"]) -> Self:
+    def of(cls, count: Real[Array, "*bins"], reward: Float[Array, "*#bins"]) -> Self:
         """Tally `count` steps in each bin, all of which paid its `reward`."""
         xp = namespace(count, reward)
         total = count.astype(reward.dtype) * reward
@@ -54,7 +55,7 @@ class Tally:
 
     @property
     def variance(self) -> Float[Array, "*bins"]:
-        """Their mean squared distance from that mean."""
+        """The variance of each bin's rewards, without Bessel's correction."""
         return divide(self.spread, self.count.astype(self.sum.dtype))
 
     def pooled(
@@ -71,7 +72,7 @@ class Tally:
         return Tally(count, total, spread, reduce(self.minimum, "min"), reduce(self.maximum, "max"))
 
     def gathered(self, index: Int[Array, "*bins"], shape: tuple[int, ...]) -> "Tally":
-        """Combine bins into new ones by flat `index`; one past the last new bin is left out."""
+        """Merge each bin into the new bin at its flat `index`. An index past the end drops it."""
         xp, size = namespace(self, index), int(np.prod(shape))
 
         def into(x: Array, reduction: Reduction) -> Array:
@@ -91,10 +92,10 @@ class Counts:
 
     Attributes:
         layout: What each cell stands for, and which actions are available.
-        cells: The steps that show their outcome.
-        stopped: Each pair's steps at which the discount stopped the episode. They show a reward,
-            and nothing about the outcome.
-        censored: Each pair's steps that are known to have gone on, but not where to.
+        cells: The steps whose outcome (next state and termination) was observed.
+        stopped: Each pair's steps at which the discount stopped the episode. Their reward was
+            observed, but not their next state or termination.
+        censored: Each pair's steps that did not end the episode, but whose next state is unknown.
         starts: How many episodes were seen to start in each state.
         valid: False if traced inputs were invalid or did not fit. Estimates are then NaN.
     """
@@ -116,12 +117,12 @@ class Counts:
 
     @property
     def outcomes(self) -> Real[Array, "S A"]:
-        """Each pair's steps that show their outcome."""
+        """The number of each pair's steps whose outcome was observed."""
         return self.layout.per_pair(self.cells.count)
 
     @property
     def visits(self) -> Real[Array, "S A"]:
-        """Each pair's steps of every kind."""
+        """The number of each pair's steps, including stopped and censored ones."""
         return self.outcomes + self.stopped.count + self.censored.count
 
     def to_dense(self) -> Real[Array, "S A S"]:
@@ -130,7 +131,7 @@ class Counts:
 
 
 def check_counts(counts: Counts) -> Bool[Array, ""]:
-    """Raise unless these are valid counts. Traced ones give their flag."""
+    """Raise unless these are valid counts. If they are traced, return their `valid` flag."""
     if not isinstance(counts, Counts):
         raise TypeError(f"expected Counts, got {type(counts).__name__}; jo.count tallies episodes")
     if counts.starts.ndim != 1:
@@ -140,14 +141,14 @@ def check_counts(counts: Counts) -> Bool[Array, ""]:
 
 
 def as_floats(counts: Counts) -> Counts:
-    """Return the tallies in the rewards' float width, in which large counts cannot wrap."""
+    """Convert the counts to the rewards' float dtype, so that large ones cannot overflow."""
     tallies = {name: getattr(counts, name) for name in ("cells", "stopped", "censored", "starts")}
     floats = jax.tree.map(lambda x: cast(x, counts.cells.sum.dtype), tallies)
     return dataclasses.replace(counts, **floats)
 
 
 def frequencies(counts: Counts) -> Float[Array, "S A"]:
-    """Return the share of each state's steps that took each action, or else equal shares."""
+    """Return how often each action was taken in each state; uniform in a state without data."""
     visits = counts.visits
     weight = visits + counts.layout.available * (visits.sum(axis=1, keepdims=True) == 0)
     return divide(weight, weight.sum(axis=1, keepdims=True))
@@ -244,7 +245,7 @@ def added(a: Tally, b: Tally) -> Tally:
 
 
 def _within_width(counts: tuple[Counts, ...], dtype: np.dtype) -> Bool[Array, ""]:
-    """Check that no pair's or start's total would wrap around, or stop growing."""
+    """Check that the merged totals neither overflow an integer nor exceed a float's precision."""
     limit = np.iinfo(dtype).max if dtype.kind == "i" else 2 ** (np.finfo(dtype).nmant + 1)
     visits = sum(cast(part.visits, np.float64) for part in counts)
     starts = sum(cast(part.starts, np.float64) for part in counts)

@@ -1,6 +1,8 @@
-"""Hashes a log's content, so that a split of it follows neither its order nor the data's own seed.
+"""Hashes a log's content, to seed random splits of it.
 
-Words are pairs of uint32, so that NumPy and JAX give the same bits, with or without x64.
+A split that is seeded this way depends neither on the order of the episodes nor on the seed that
+generated them. A 64-bit word is stored as two uint32, so that NumPy and JAX give the same bits,
+with or without x64.
 """
 
 from collections.abc import Iterable
@@ -18,10 +20,11 @@ _SALT = 0x6A61786F, 0x66662D31  # A constant of our own: "jaxoff-1".
 
 
 def fingerprint(episodes: Episodes) -> tuple[Int[Array, " N"], UInt32[Array, " 2"]]:
-    """Return the clusters in the order of their digests, and a digest of the whole log.
+    """Return the clusters sorted by their hashes, and a hash of the whole log.
 
-    Without clusters each episode is its own. Deal out draws in this order, from a generator that
-    is seeded with this digest too: a fixed draw would split every log of few outcomes alike.
+    Without clusters, each episode is its own cluster. Callers should assign random draws in this
+    order, and seed their generator with the log's hash too. With a fixed seed, all logs that have
+    few distinct outcomes would be split alike.
     """
     episodes = fetched(episodes)
     xp, digests = namespace(episodes), _of_episodes(episodes)
@@ -58,7 +61,10 @@ def _of_episodes(episodes: Episodes) -> Words:
 
 
 def _ranks(size: int, *columns: Int[Array, " T"]) -> Int[Array, " L"]:
-    """Number the indices from -1 that occur, so that labels which only a policy names move none."""
+    """Renumber the indices that occur, so that labels only a policy names do not change a hash.
+
+    The result is looked up at index + 1, since -1 marks a missing entry.
+    """
     seen = namespace(columns).zeros(size + 1, bool)
     for column in columns:
         seen = scatter(seen, column + 1, True, "set")
@@ -66,7 +72,7 @@ def _ranks(size: int, *columns: Int[Array, " T"]) -> Int[Array, " L"]:
 
 
 def _bits(reward: Float[Array, " T"]) -> list[Array]:
-    """Spell out each number exactly, and alike in both float widths."""
+    """Encode each number exactly as integers, which are the same for float32 and float64."""
     xp = namespace(reward)
     fraction, exponent = xp.frexp(reward)
     high = xp.floor(fraction * 2.0**24)

@@ -1,4 +1,4 @@
-"""Whole episodes, for what counts alone cannot tell."""
+"""`Episodes`, for the methods that need whole trajectories and not only counts."""
 
 import dataclasses
 from collections.abc import Callable
@@ -27,11 +27,11 @@ class Episodes:
         state: Where each step was taken.
         action: What was done there.
         reward: What it paid.
-        next_state: Where it led, or -1 if it does not show.
+        next_state: The state that it led to, or -1 if that was not observed.
         terminated: Whether its transition ended the episode.
         stopped: Whether the discount stopped the episode there, which hides the outcome.
         boundaries: Where each episode starts, and where the last one ends.
-        initial_state: Each episode's start, or -1 if it was joined after its start.
+        initial_state: Each episode's first state, or -1 if the log begins partway through it.
         available: The actions of each state.
         overflow: Whether the capacity was too small, so that steps are missing.
         valid: False after an overflow, or if traced inputs were invalid.
@@ -98,7 +98,7 @@ class Episodes:
 
     @property
     def censored(self) -> Bool[Array, " T"]:
-        """The steps that are known to have gone on, but not where to."""
+        """The steps that did not end their episode, but whose next state is unknown."""
         return self.mask & (self.next_state < 0) & ~self.terminated & ~self.stopped
 
     @property
@@ -109,7 +109,7 @@ class Episodes:
 
 
 def check_episodes(episodes: Episodes) -> Bool[Array, ""]:
-    """Raise unless these are valid episodes. Traced ones give their flag."""
+    """Raise unless these are valid episodes. If they are traced, return their `valid` flag."""
     if not isinstance(episodes, Episodes):
         raise TypeError(f"expected Episodes, got {type(episodes).__name__}")
     message = "these episodes are incomplete: they overflowed, or had invalid inputs"
@@ -128,7 +128,7 @@ def cut_off(episodes: Episodes) -> Bool[Array, " N"]:
 
 
 def cluster_of(episodes: Episodes) -> Int[Array, " N"]:
-    """Number the clusters below N. Without any, each episode is its own."""
+    """Return each episode's cluster, numbered from 0. Without clusters, each is its own."""
     xp, size = namespace(episodes), episodes.num_episodes
     if episodes.cluster is None:
         return xp.arange(size)

@@ -1,4 +1,8 @@
-"""Where the outcomes of each (state, action) pair are stored."""
+"""`Layout`, the sparse table that stores each (state, action) pair's outcomes, and its builders.
+
+An *outcome* is a next state together with whether the transition terminates. A layout has *full
+width* if every pair has a cell for every possible outcome.
+"""
 
 import math
 from collections.abc import Callable
@@ -106,7 +110,7 @@ def _row_sums(x: Shaped[Array, "R K"]) -> Shaped[Array, " R"]:
 
 @pytree
 class Packing:
-    """A layout for E outcomes, and the flat cell of each; one that has no cell gets R * K."""
+    """A layout for E outcomes, with each one's flat cell index, or R * K if it was left out."""
 
     layout: Layout
     cell: Int[Array, " E"]
@@ -157,7 +161,7 @@ def pack(
 
 
 def _place(pair: Array, sizes: Int[Array, " P"], width: int, num_cells: int) -> Int[Array, " E"]:
-    """Fill each pair's own row in the outcomes' order, and then its rows after the first P."""
+    """Assign outcomes in order to their pair's own row, and then to its spill rows."""
     xp, rank = namespace(pair), _ranks(pair, sizes)
     spilled = xp.maximum(sizes - 1, 0) // width * width
     first_spilled = len(sizes) * width + spilled.cumsum(dtype=np.int32) - spilled
@@ -192,7 +196,7 @@ def first_alike(
     terminated: Bool[Array, " E"],
     available: Bool[Array, "S A"],
 ) -> Int[Array, " E"]:
-    """Give each outcome the position of the first with its pair, successor and termination."""
+    """For each outcome, find the first one with the same pair, successor and termination."""
     keys = [pair, next_state, terminated]
     order = sort_order(keys, [available.size + 1, available.shape[0], 2])
     heads = run_heads(run_starts(*(lookup(key, order) for key in keys)))
@@ -234,7 +238,7 @@ def lay_out_in_blocks(
     size: int,
     available: Bool[Array, "S A"],
 ) -> tuple[Layout, Int[Array, " E"], Bool[Array, ""]]:
-    """Do the same for a long concrete list, of which `outcomes` gives one block at a time."""
+    """Do what `lay_out` does for a long concrete list, reading one block at a time."""
     keys: np.ndarray = np.empty(size, _key_type(available))
     for block in blocks(size):
         keys[block] = _keys(*outcomes(block), available)
@@ -265,7 +269,7 @@ def _key_type(available: Bool[Array, "S A"]) -> type:
 
 
 def _keys(pair: Array, next_state: Array, terminated: Array, available: Array) -> Int[Array, " E"]:
-    """Return each outcome's cell at full width. Those left out share the one past the end."""
+    """Return each outcome's cell at full width, or one past the end if it is left out."""
     keys = (cast(pair, _key_type(available)) * len(available) + next_state) * 2 + terminated
     return namespace(keys).minimum(keys, num_outcomes(available))
 

@@ -1,4 +1,4 @@
-"""The model."""
+"""`MDP`, a finite Markov decision process, and the shared parts of an estimated one."""
 
 import dataclasses
 from typing import Self
@@ -25,12 +25,13 @@ from jaxoff.runtime import (
 
 @pytree
 class Pooled:
-    """A law for each state, on the cells of all its actions, from which its pairs take mass.
+    """Next-state distributions pooled over each state's actions, which its pairs borrow from.
 
     Attributes:
-        probability: Sums to 1 over a state's cells that go on, and again over those that end.
-        going_on: The mass that each pair takes from the first of these laws.
-        ending: The mass that it takes from the second.
+        probability: Two distributions for each state, on the cells of all its actions. One sums to
+            1 over the cells that continue, and the other over those that terminate.
+        going_on: The probability mass that each pair takes from the continuing distribution.
+        ending: The mass that it takes from the terminating one.
     """
 
     probability: Float[Array, "R K"]
@@ -40,12 +41,14 @@ class Pooled:
 
 @pytree
 class Background:
-    """B laws over all states, shared by all pairs, so that full support costs S numbers.
+    """B distributions over all states that every pair can borrow from.
+
+    They give an estimate full support at a cost of S numbers each.
 
     Attributes:
-        probability: The laws.
-        terminated: Whether a transition drawn from each law ends the episode.
-        weight: The mass that each pair takes from each law.
+        probability: The distributions.
+        terminated: Whether a transition drawn from each of them ends the episode.
+        weight: The probability mass that each pair takes from each of them.
     """
 
     probability: Float[Array, "B S"]
@@ -164,7 +167,7 @@ class MDP:
 
     @property
     def terminal(self) -> Bool[Array, " S"]:
-        """The states that have no action. They are worth 0."""
+        """The states that have no action. Their value is 0."""
         return ~self.available.any(axis=-1)
 
     @property
@@ -235,13 +238,13 @@ def check_model(mdp: object) -> None:
 
 
 def check_like(name: str, mdp: object, shape: tuple[int, ...]) -> None:
-    """Raise unless this is a model with so many states and actions."""
+    """Raise unless this is a model whose numbers of states and actions are `shape`."""
     if not isinstance(mdp, MDP) or mdp.available.shape != shape:
         raise ValueError(f"{name} must be an MDP with {shape[0]} states and {shape[1]} actions")
 
 
 def with_discount(mdp: MDP, discount: Float[Array, ""]) -> MDP:
-    """Give a model another discount and its float width. An invalid model stays invalid."""
+    """Replace a model's discount, and convert to its dtype. An invalid model stays invalid."""
     mdp = jax.tree.map(lambda x: x.astype(discount.dtype) if x.dtype.kind == "f" else x, mdp)
     return dataclasses.replace(mdp, discount=jnp.where(mdp.discount >= 0, discount, jnp.nan))
 

@@ -16,18 +16,18 @@ Autoreset: TypeAlias = Literal["same_step", "next_step"]
 
 
 class Links(NamedTuple):
-    """Each row's successor or -1, whether it starts an episode, and whether it is a real step."""
+    """For each row: its next state (or -1), whether it starts an episode, and if it is a step."""
 
-    next_state: Int[Array, "T B"]
-    first: Bool[Array, "T B"]
-    real: Bool[Array, "T B"]
+    next_state: Int[Array, "T *B"]
+    first: Bool[Array, "T *B"]
+    real: Bool[Array, "T *B"]
 
 
 def link(
-    state: Int[Array, "T B"],
-    ended: Bool[Array, "T B"],
-    last_state: Int[Array, " B"] | None,
-    final_state: Int[Array, "T B"] | None,
+    state: Int[Array, "T *B"],
+    ended: Bool[Array, "T *B"],
+    last_state: Int[Array, "*B"] | None,
+    final_state: Int[Array, "T *B"] | None,
     fresh: ArrayLike,
     autoreset: Autoreset,
 ) -> Links:

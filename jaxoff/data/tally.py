@@ -44,7 +44,7 @@ def count(episodes: Episodes, *, capacity: int | None = None) -> Counts:
 
 
 def count_cells(episodes: Episodes, capacity: int | None = None) -> tuple[Counts, Int[Array, " T"]]:
-    """Return the counts, and each step's flat cell; R * K if it shows no outcome."""
+    """Return the counts, and each step's flat cell, which is R * K if its outcome is unknown."""
     valid = check_episodes(episodes)
     if concrete(episodes):
         episodes = jax.tree.map(np.asarray, episodes)
@@ -53,7 +53,7 @@ def count_cells(episodes: Episodes, capacity: int | None = None) -> tuple[Counts
 
 
 def find_cells(episodes: Episodes) -> tuple[Layout, Int[Array, " T"]]:
-    """Return a layout and each step's cell in it, for a compiled kernel to `recount` with."""
+    """Return a layout and each step's cell in it, so that compiled code can call `recount`."""
     # Where full width takes little more room than the steps, it saves a sort.
     full = num_outcomes(episodes.available)
     counts, cell = count_cells(episodes, full if full <= 4 * episodes.capacity else None)
@@ -108,9 +108,10 @@ def recount(
     weight: Shaped[Array, " N"],
     step_weight: ArrayLike = 1,
 ) -> Counts:
-    """Tally episodes again on the cells that they have, each as often as its `weight` says.
+    """Tally episodes again on a known layout, counting each one `weight` times.
 
-    Booleans choose some of the episodes. Each step, but no start, is also scaled by `step_weight`.
+    A boolean weight selects a subset of the episodes. `step_weight` also multiplies each step's
+    count, but not the counts of start states.
     """
     xp = namespace(episodes, layout, cell, weight, step_weight)
     if xp is np:
@@ -146,7 +147,8 @@ def _tally(reward: Float[Array, " T"], index: Int[Array, " T"], shape: tuple[int
         return tally
     number = jnp.pad(tally.count.ravel(), (0, 1)).astype(tally.sum.dtype)
 
-    # A million float32 additions of 0.1 are 1% off; their deviations from that mean add up well.
+    # Adding 0.1 a million times in float32 is 1% off. So a rough mean is found first, and then the
+    # deviations from it are summed, which is accurate.
     def summed(terms: Array) -> Array:
         mean = jax.lax.stop_gradient(divide(scatter(jnp.zeros_like(number), index, terms), number))
         mean = jax.lax.reduce_precision(mean, 8, 7)  # Few bits keep sums of whole numbers exact.

@@ -159,7 +159,7 @@ def _variance_within(step_limit: int | None) -> Quantity:
     ) -> tuple[tuple[Array, Array], Bool[Array, ""]]:
         logged, values, later, solved = _setting(mdp, target, discount_stops)
         uses, ratio, covered = _coverage(mdp, logged, behavior, target, step_limit)
-        # A step that the discount stops shows its reward, and nothing else.
+        # A step that the discount stops reveals its reward, but not its outcome.
         noise = logged.discount * outcome_variance(mdp, later, estimate_reward)
         noise += (1 - logged.discount) * outcome_variance(mdp, 0 * later, estimate_reward)
         by_pair = jnp.where(covered, uses * ratio * noise, jnp.inf)
@@ -180,7 +180,10 @@ def _setting(mdp: MDP, target: Array, discount_stops: Array) -> tuple[MDP, Array
 def _coverage(
     mdp: MDP, logged: MDP, behavior: Array, target: Array, step_limit: int | None
 ) -> tuple[Float[Array, "S A"], Float[Array, "S A"], Bool[Array, "S A"]]:
-    """Return x, x / b, and where b is positive if x is, which only the supports can tell."""
+    """Return x, x / b, and whether b > 0 wherever x > 0.
+
+    The last comes from reachability, since a computed occupancy can round to 0.
+    """
     moves = None if step_limit is None else step_limit - 1
     needed = reachable(induce(mdp, target), mdp.initial)[:, None] & (target > 0)
     seen = reachable(induce(logged, behavior), mdp.initial, moves)[:, None] & (behavior > 0)

@@ -1,4 +1,8 @@
-"""A number for every (state, action, successor), in the memory of a sparse model."""
+"""The gradient of a policy's value with respect to its model.
+
+It has an entry for every (state, action, successor), but is stored in factors that take no more
+memory than a sparse model.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -211,5 +215,5 @@ def _row(gradient: TransitionGradient, state: Array, action: Array) -> Float[Arr
 
 
 def _weighted(weight: Array, x: Array) -> Array:
-    """Multiply, so that a state without a value spoils only the entries that can lead to it."""
+    """Multiply with 0 x NaN = 0, so that a NaN value spoils only the entries that lead to it."""
     return weight * jnp.where((weight == 0) & jnp.isnan(x), 0, x)

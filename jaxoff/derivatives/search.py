@@ -20,8 +20,8 @@ from jaxoff.solvers.evaluation import occupancy, value
 if TYPE_CHECKING:
     import optax
 
-# The mass taken from each cell, as a share of its pair's allowance; and the law of where it goes,
-# over the states and then termination.
+# A change of the model. The first part is the mass taken from each cell, as a share of what its
+# pair may move. The second is the distribution of where it goes: the states, then termination.
 Move = tuple[Float[Array, "R K"], Float[Array, " S+1"]]
 
 
@@ -127,7 +127,7 @@ class _Descent:
 
         def step(carry: tuple, _: None) -> tuple[tuple, Array]:
             move, state = carry
-            # A trace of moved mass keeps a gradient for where it goes.
+            # Moving a tiny extra mass keeps the gradient for its destination from vanishing.
             probe = move[0] + eps**2 * cap, move[1]
             (by_cell, by_target), now = jax.grad(objective, has_aux=True)(probe)
             gradient = _rescaled(mdp.layout, by_cell * (cap > 0), by_target, allowed)
@@ -169,7 +169,10 @@ def _moved(mdp: MDP, allowance: Array, move: Move) -> MDP:
 
 @kernel()
 def _result(mdp: MDP, allowance: Array, move: Move) -> MDP:
-    """Return the moved model with laws that sum to 1, which would hide the search's gradient."""
+    """Return the changed model with its background distributions normalised.
+
+    The search leaves them unnormalised, since normalising would hide part of its gradient.
+    """
     mdp = _moved(mdp, allowance, move)
     assert mdp.background is not None
     laws, weight = mdp.background.probability, mdp.background.weight

@@ -46,7 +46,7 @@ def from_gymnasium(env: Any, discount: ArrayLike = 0.99, *, initial: ArrayLike =
         for probability, next_state, reward, terminated in outcomes
     ]
     state, action, next_state, probability, reward, ends = map(np.array, zip(*rows, strict=True))
-    # A state that can only end in place for nothing, like a hole in a lake, is terminal.
+    # A state whose every transition stays, pays 0 and terminates, like a lake's hole, is terminal.
     idle = ends.astype(bool) & (next_state == state) & (reward == 0)
     kept = np.isin(state, state[~idle])
     ends = ends.astype(bool) | np.isin(next_state, state[~kept])

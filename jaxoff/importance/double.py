@@ -67,7 +67,7 @@ def doubly_robust(
 
 
 def doubly_robust_on(weights: Weights, cells: Cells, reward: Array | None) -> Estimate:
-    """Return `doubly_robust` for a caller who knows each step's cell, which spares a sort."""
+    """Compute `doubly_robust` when each step's cell is already known, which saves a sort."""
     return checked(_doubly_robust, _CAUSE, weights, None, None, reward, _FOLDS, cells)
 
 
@@ -102,10 +102,10 @@ def _doubly_robust(
 
 def _errors(
     weights: Weights, model: MDP, initial: Array | None
-) -> tuple[Float[Array, " N"], Float[Array, " T"], Bool[Array, ""]]:
-    """Return the model's value of each start, its error at each step, and whether it has values.
+) -> tuple[Float[Array, " N"] | Float[Array, ""], Float[Array, " T"], Bool[Array, ""]]:
+    """Return the model's value of each start, its error at each step, and whether it was solved.
 
-    One that has none predicts 0 throughout, which leaves the per-decision estimate.
+    A model that cannot be solved predicts 0 everywhere, which gives the per-decision estimate.
     """
     episodes, valid = weights.episodes, model.discount >= 0
     model = with_discount(model, weights.discount)
@@ -121,9 +121,9 @@ def _errors(
 
 
 def _surprise(weights: Weights, model: MDP, values: Array, at: Array | slice) -> Array:
-    """Return v(s') - E v(s') at these steps, given what each shows of its outcome.
+    """Return v(s') - E v(s') at these steps, using as much of each outcome as was observed.
 
-    A discount stop shows nothing and so surprises nothing, which removes the noise of stopping.
+    It is 0 at a step that the discount stopped, which removes the noise of stopping.
     """
     episodes, mean = weights.episodes, next_values(model, values).ravel()
     pair, next_state = pairs(episodes)[at], episodes.next_state[at]
@@ -136,7 +136,7 @@ def _surprise(weights: Weights, model: MDP, values: Array, at: Array | slice) ->
 def _backwards(
     weights: Weights, model: MDP, horizon: int
 ) -> tuple[Float[Array, " S"], Float[Array, " T"]]:
-    """Run back from the horizon, so that each step meets the values of the time it has left."""
+    """Recur back from the horizon, so that each step uses the values for its remaining time."""
     episodes, chain = weights.episodes, induce(model, weights.target)
 
     def back(carry: tuple[Array, Array], done: Array) -> tuple[tuple[Array, Array], None]:

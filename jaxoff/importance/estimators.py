@@ -40,7 +40,10 @@ class Estimate:
 
 
 def linearised(weights: Weights, statistic: Callable[[Array], Array]) -> Estimate:
-    """Evaluate a function of how much each episode counts, whose gradient is their influence."""
+    """Evaluate a statistic of the episodes' weights at 1, with a delta-method standard error.
+
+    The statistic's gradient is each episode's influence.
+    """
     size, cluster = weights.episodes.num_episodes, cluster_of(weights.episodes)
     value, influence = jax.value_and_grad(statistic)(jnp.ones(size, weights.decay.dtype))
     sums, groups = scatter(jnp.zeros_like(influence), cluster, influence), cluster.max() + 1
@@ -51,7 +54,7 @@ def linearised(weights: Weights, statistic: Callable[[Array], Array]) -> Estimat
 
 
 def average(weights: Weights, terms: Float[Array, " N"], weight: Array | float = 1) -> Estimate:
-    """Return a weighted mean over the episodes that show their start."""
+    """Return a weighted mean over the episodes that were logged from their start."""
     terms, weight = jnp.where(weights.started, terms, 0), weight * weights.started
     return linearised(weights, lambda x: (x * weight * terms).sum() / (x * weight).sum())
 

@@ -136,7 +136,7 @@ def log_required_episodes(
 
 
 def _ratios(mdp: MDP, behavior: Array, target: Array) -> tuple[Array, Array, Array]:
-    """Return the target where it goes, its log ratios, and whether the behavior covers it."""
+    """Return the target in the states it reaches, its log ratios, and if the behavior covers it."""
     target = target * reachable(induce(mdp, target), mdp.initial)[:, None]
     ratio = jnp.where(target > 0, log_ratio(target, behavior), 0)
     return target, ratio, ((behavior > 0) | (target == 0)).all()
@@ -145,9 +145,10 @@ def _ratios(mdp: MDP, behavior: Array, target: Array) -> tuple[Array, Array, Arr
 def _moments(
     mdp: MDP, inverse: Resolvent, weight: Array, reward: Array, excess: Array | float = 0
 ) -> tuple[Float[Array, ""], Float[Array, ""]]:
-    """Return the sums over paths of G and G^2, G the total reward, with actions taken at `weight`.
+    """Return the weighted sums of G and of G^2 over paths, where G is a path's total reward.
 
-    `excess` is the total mass of the paths that follow each pair, less 1.
+    Each action multiplies a path's weight by its entry of `weight`. `excess` is the total weight of
+    the paths that follow each pair, minus 1.
     """
     first = inverse.apply((weight * reward * (1 + excess)).sum(axis=1))
     square = reward * (reward * (1 + excess) + 2 * mdp.discount * next_values(mdp, first))
@@ -156,7 +157,10 @@ def _moments(
 
 
 def _converges(inverse: Resolvent, like: Float[Array, " S"]) -> Bool[Array, ""]:
-    """A non-negative M has spectral radius below 1 exactly if y = 1 + M y has a solution y > 0."""
+    """Tell whether the chain's non-negative matrix M has a spectral radius below 1.
+
+    That is so exactly if y = 1 + M y has a solution y > 0.
+    """
     solution = jax.lax.stop_gradient(inverse.apply(jnp.ones_like(like)))
     return ((solution > 0) & jnp.isfinite(solution)).all()
 

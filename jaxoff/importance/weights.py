@@ -1,8 +1,4 @@
-"""The likelihood ratios of episodes, in log space.
-
-Differences of one long running sum would pass each episode's rounding, and any infinity, on to
-all later ones. Here no number leaves its episode, and sums are pairwise.
-"""
+"""The importance weights of episodes, kept as logarithms."""
 
 import dataclasses
 
@@ -27,15 +23,16 @@ from jaxoff.runtime import (
     pytree,
 )
 
-_REFUTING = 16  # Honest stops give this much evidence against their rate under once in a million.
+# Stops at the right rate reach this log likelihood ratio less than once in a million logs.
+_REFUTING = 16
 
 
 @pytree
 class Weights:
-    """Episodes weighed for a target policy. Build it with `weigh`.
+    """Episodes with their importance weights for a target policy. Build it with `weigh`.
 
-    A trajectory that was joined after its start says nothing of the value from the start, so
-    only the episodes marked `started` count.
+    An episode whose beginning is missing from the log says nothing about the value from the start,
+    so only the episodes marked `started` count.
 
     Attributes:
         episodes: The data.
@@ -96,7 +93,7 @@ class Weights:
 
     @property
     def onward_discount(self) -> Float[Array, ""]:
-        """The discount left to apply to an outcome that the data shows."""
+        """The discount for an observed next state: 1 if the discount stopped the episodes."""
         return jnp.where(self.discount_stops, 1, self.discount)
 
     def total(self, x: Float[Array, " T"]) -> Float[Array, " N"]:
@@ -162,7 +159,7 @@ def _weighable(episodes: Episodes, discount_stops: bool) -> Bool[Array, ""]:
 
 
 def _stopped_at_rate(episodes: Episodes, discount: Array) -> Bool[Array, ""]:
-    """Check that stops which are to stand in for the discount came at its rate."""
+    """Check that the share of stopped steps is consistent with 1 - discount."""
     xp, discount = namespace(episodes, discount), checks.without_tangent(discount)
     stops = cast((episodes.stopped & episodes.mask).sum(), np.float64)
     steps = xp.maximum(cast(episodes.boundaries[-1], np.float64), 1)
@@ -215,7 +212,7 @@ def _weigh(
 
 
 def read_initial(weights: Weights, initial: ArrayLike) -> tuple[Weights, Float[Array, " S"] | None]:
-    """Check a known start law. An invalid traced one flags the weights."""
+    """Check a known start distribution. If it is traced and invalid, flag the weights."""
     if initial is None:
         return weights, None
     initial, valid = checks.start_law(initial, len(weights.target), weights.decay.dtype)
@@ -230,13 +227,18 @@ def log_ratio(target: Float[Array, "..."], behavior: Float[Array, "..."]) -> Flo
 
 
 def relative(log_weight: Float[Array, " N"]) -> Float[Array, " N"]:
-    """Return weights as shares of the largest, which cannot overflow or all vanish."""
+    """Return the weights divided by the largest, so that they neither overflow nor all vanish."""
     top = jax.lax.stop_gradient(log_weight.max())
     return jnp.exp(log_weight - jnp.where(top > -jnp.inf, top, 0))
 
 
 def running_sum(x: Float[Array, " T"], step: Int[Array, " T"]) -> Float[Array, " T"]:
-    """Add to each entry the `step` entries before it, in about log2(T) passes over the array."""
+    """Return cumulative sums that restart at each episode, where `step` is 0.
+
+    Differences of one long cumulative sum would pass each episode's rounding error, and any
+    infinity, on to all later episodes. Here no number leaves its episode. The sums are pairwise,
+    and take one pass for each doubling of the longest episode.
+    """
 
     def double(level: Array, total: Array) -> Array:
         offset = 1 << level

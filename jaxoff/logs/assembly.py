@@ -22,13 +22,13 @@ _CLOCK_HINT = "if the column is a clock, pass it as columns={'time': ...} (--col
 
 @dataclasses.dataclass(frozen=True)
 class RawRows:
-    """A source's columns, with one entry for each row.
+    """A source's columns before they are sorted into episodes, with one entry for each row.
 
     Attributes:
         error: Makes the error for a role, a row of the source, and a message.
         counted: Whether `step` holds whole numbers that should rise by 1.
         spaced: Whether `step` holds times that, if they keep to a period, should skip none.
-        joined: Marks the first rows of episodes that were joined after their start.
+        joined: Marks the first rows of episodes whose beginning is missing from the log.
         origin: Each row's place in the source, once rows have been moved.
     """
 
@@ -102,7 +102,7 @@ def assemble(rows: RawRows, ends: Ends = None) -> Log:
 
 
 def _check_discrete(rows: RawRows) -> None:
-    """Refuse fractions that hardly ever repeat: a table of them would learn nothing."""
+    """Refuse fractional labels that hardly ever repeat, from which a table learns nothing."""
     for role, (codes, labels) in {"state": rows.state, "action": rows.action}.items():
         if len(labels) > max(100, 0.9 * len(codes)):
             example = labels[len(labels) // 3]
@@ -113,7 +113,7 @@ def _check_discrete(rows: RawRows) -> None:
 
 
 def _in_order(rows: RawRows) -> tuple[RawRows, Bool[np.ndarray, " T"]]:
-    """Bring each episode's rows together and in order, unless they are; mark the first ones."""
+    """Sort the rows by episode and step if necessary, and mark each episode's first row."""
     first, step = run_starts(rows.episode.codes), rows.step
     grouped = np.count_nonzero(first) == len(rows.episode.labels)
     if grouped and (step is None or (first[1:] | (step[1:] > step[:-1])).all()):
@@ -160,7 +160,7 @@ def _check_steps(rows: RawRows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarra
 def _without_padding(
     rows: RawRows, first: Bool[np.ndarray, " T"], ordered: bool
 ) -> tuple[RawRows, Bool[np.ndarray, " T"], int]:
-    """Set aside rows that fill an episode up after its termination, and count them."""
+    """Drop the rows that pad an episode after its termination, and count them."""
     padding = 0
     if rows.terminated is not None and (rows.terminated[:-1] & ~first[1:]).any():
         before = rows.terminated.cumsum() - rows.terminated

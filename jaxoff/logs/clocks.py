@@ -1,4 +1,4 @@
-"""Finds the faults of order that only a log's dates can show."""
+"""Uses a log's dates and times to detect rows that are out of order or missing."""
 
 from collections.abc import Collection
 
@@ -13,7 +13,7 @@ _REGULAR, _SLACK = 0.75, 0.15  # Months differ in length by a tenth.
 
 
 def check_table_order(table: Table, episode: Int[np.ndarray, " T"], used: Collection[int]) -> None:
-    """Refuse to take rows in the table's order if a clock that nobody named contradicts it."""
+    """Refuse to use the table's row order if an undeclared time column contradicts it."""
     for name in CLOCK_NAMES:
         try:
             if (column := table.find(name)) is None or column in used:
@@ -24,7 +24,7 @@ def check_table_order(table: Table, episode: Int[np.ndarray, " T"], used: Collec
         order = np.argsort(episode, kind="stable")
         inside, moments = np.diff(episode[order]) == 0, moments[order]
         back, on = inside & (moments[1:] < moments[:-1]), inside & (moments[1:] > moments[:-1])
-        # A calendar's month or weekday falls too, but seldom.
+        # A column of months or weekdays also decreases at times, but seldom.
         if back.sum() >= max(_EVIDENCE, on.sum() / 2):
             name = table.header[column]
             raise table.error(
@@ -39,7 +39,7 @@ def check_table_order(table: Table, episode: Int[np.ndarray, " T"], used: Collec
 def skipped(
     moments: Shaped[np.ndarray, " T"], first: Bool[np.ndarray, " T"]
 ) -> Bool[np.ndarray, " T"]:
-    """Mark the ordered rows that come a period late or more, if most keep to one period."""
+    """Mark the rows that follow a skipped period, if most rows are evenly spaced in time."""
     waits = np.diff(moments, prepend=moments[:1])
     sample = waits[~first][:: max(len(waits) // _SAMPLE, 1)]
     if len(sample) >= _EVIDENCE:

@@ -16,7 +16,7 @@ from jaxoff.logs.sources import is_table, open_table
 
 
 class Inputs(NamedTuple):
-    """A log, and in its indices all that was given with it."""
+    """A log, with the policies, rewards and start distribution converted to its indices."""
 
     log: Log
     policies: list[Policy]
@@ -33,7 +33,10 @@ def read_inputs(
     behavior: Any = None,
     **reading: Any,
 ) -> Inputs:
-    """Read them together, since each may add labels. `reading` holds the options of `read`."""
+    """Read a log together with its policies, rewards and start, since each may add labels.
+
+    `reading` holds the options of `read`.
+    """
     starts = read_starts(initial)
     log, text = read(source, **reading), {x: reading.get(x) for x in ("decimal", "encoding")}
     supplied = [*policies, *[behavior] * (behavior is not None)]
@@ -82,7 +85,8 @@ def _with_rewards(
     if (lacking := np.argwhere(needed & np.isnan(table))).size:
         state, action = log.states[lacking[0, 0]], log.actions[lacking[0, 1]]
         raise ValueError(f"reward has no entry for action {action!r} in state {state!r}")
-    table[np.isnan(table)] = table[needed].mean()  # Only the pooled rule can lead to these.
+    # Only the pooled estimate of unseen pairs can reach these entries.
+    table[np.isnan(table)] = table[needed].mean()
     episodes = dataclasses.replace(episodes, reward=table[episodes.state, episodes.action])
     return dataclasses.replace(log, episodes=episodes), table
 

@@ -1,4 +1,4 @@
-"""Puts arrays over a log's pairs back into its labels."""
+"""Converts arrays over a log's (state, action) indices back into its labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any

@@ -51,7 +51,7 @@ def spelling(label: Label) -> Label:
 
 
 def loosely(label: Label) -> str:
-    """Return a label's text without the differences that a slip of the pen makes."""
+    """Return a label's text without the small differences that typing mistakes make."""
     return _JOINT.sub("", unicodedata.normalize("NFKC", str(label)).casefold().strip(" ."))
 
 
@@ -69,7 +69,7 @@ def _integers(*groups: Sequence[Label]) -> bool:
 
 
 def _respelled(known: Sequence[Label], labels: Sequence[Label]) -> list[Label]:
-    """Replace labels by known ones that differ as programs write them: 3 and 3.0, True and TRUE.
+    """Replace labels by known ones that differ only in format: 3 and 3.0, or True and TRUE.
 
     A side that has both spellings means two things by them, as with the diagnoses 250 and 250.0.
     """
@@ -135,7 +135,7 @@ def from_text(texts: Sequence[str]) -> Sequence[Label]:
 
 
 def encode(values: Shaped[np.ndarray, " T"]) -> Coded:
-    """Code an array's values. Masked ones and NaN are missing, and whole floats are integers."""
+    """Convert an array to label indices. Masked values and NaN are missing; 3.0 becomes 3."""
     missing, values = np.ma.getmask(values), np.ma.getdata(values)
     if values.dtype.kind == "f":
         missing = missing | np.isnan(values)

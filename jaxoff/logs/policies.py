@@ -14,7 +14,7 @@ from jaxoff.logs.sources import is_table, open_table
 from jaxoff.logs.table import Table
 from jaxoff.runtime import divide
 
-_ROUNDING = 1e-3  # Three times 0.3333 is a distribution that someone typed.
+_ROUNDING = 1e-3  # Typed probabilities such as three times 0.3333 must be accepted.
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -150,7 +150,7 @@ def role_columns(table: Table, role: str, own: Sequence[str]) -> list[int]:
 
 
 def role_labels(table: Table, columns: Sequence[int], known: Sequence[Label]) -> Coded:
-    """Read labels, less the apostrophe that keeps a spreadsheet from taking one for a formula."""
+    """Read labels, removing the apostrophe that stops a spreadsheet reading one as a formula."""
     parts = [table.labels(column) for column in columns]
     if table.body is not None:
         logged = {x for label in known for x in (label if isinstance(label, tuple) else [label])}
@@ -210,7 +210,7 @@ def _check_widths(log: Log, entries: _Entries) -> None:
 
 
 def _check_spelling(log: Log, entries: _Entries) -> None:
-    """Refuse a slip of the pen, which would pass for an untried action or an omitted state."""
+    """Refuse a likely typo, which would otherwise count as an untried action or omitted state."""
     sides = ("action", log.actions, entries.action), ("state", log.states, entries.state)
     for kind, known, (_, labels) in sides:
         new = [x for x, at in zip(labels, match(known, labels), strict=True) if at < 0]

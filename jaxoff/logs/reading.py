@@ -100,7 +100,7 @@ def _given(columns: Columns | None) -> dict[str, list[str]]:
 
 
 def _defaults(given: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """Return the usual names, less the optional ones that the user has put to another use."""
+    """Return the default column names, except optional ones that the user gave another role."""
     taken = {name for group in given.values() for name in group}
     taken |= {"step"} if given.get("time") else set()
     names = {role: [role] for role in (*_REQUIRED, *(x for x in _OPTIONAL if x not in taken))}
@@ -193,7 +193,7 @@ def _refuse_slips(table: Table, column: int, actions: Coded) -> None:
 
 
 def _without_blanks(state: Coded, next_state: Coded) -> Coded:
-    """Read R's or SQL's word for a missing value as one, if no step is taken in such a state."""
+    """Treat R's or SQL's word for a missing value as missing, unless a step starts there."""
     blanks = _BLANKS.intersection(next_state.labels).difference(state.labels)
     if not blanks:
         return next_state

@@ -52,7 +52,7 @@ class Table:
         return found[0] if found else None
 
     def place(self, row: int) -> str:
-        """Say where a row is, in the way in which its source is looked at."""
+        """Describe a row's position for an error message, in the terms that suit its source."""
         if self.body is None:
             return f"row {row} (counting from 0)"
         line = self.body.line(row)
@@ -106,7 +106,8 @@ class Table:
 
     def _integers(self, column: int) -> np.ndarray:
         low, high = self._rows(f"SELECT min(#{column + 1}), max(#{column + 1}) FROM source")[0]
-        # Most of the time goes on fresh memory. Two spare bits keep differences from wrapping.
+        # Allocating memory takes most of the time. Two spare bits keep differences from
+        # overflowing.
         bits = max(-(low or 0), high or 0).bit_length() + 2
         kind = "::INT1" if bits <= 8 else "::INT2" if bits <= 16 else "::INT4" * (bits <= 32)
         return self._fetch(f"#{column + 1}{kind}")
@@ -182,7 +183,7 @@ class Table:
         return np.ma.filled(self._fetch(query, NUMBER_PATTERNS[mark], f"[^-0-9eE{mark}]"), np.nan)
 
     def moments(self, column: int) -> tuple[Shaped[np.ndarray, " T"], bool]:
-        """Read numbers or times that put rows in order, and tell whether they are whole numbers."""
+        """Read numbers or times that order the rows, and tell whether they are whole numbers."""
         kind, x = self._types[column], f"#{column + 1}"
         if kind == "VARCHAR" and self._any(f"regexp_matches({x}, $1)", _ISO_TIME):
             time = f"coalesce(TRY_CAST({x} AS TIMESTAMPTZ), try_strptime({x}, '%Y-%m'))"

@@ -1,4 +1,4 @@
-"""Delimited text: where its table starts, and how it writes numbers."""
+"""Finds where the table starts in a delimited text file, and how it writes numbers."""
 
 import csv
 import dataclasses
@@ -90,7 +90,8 @@ def _find_header(lines: list[str], wanted: set[str]) -> tuple[int, str, list[str
 
     def fit(candidate: tuple[int, str, list[str]]) -> tuple[int, int]:
         _, separator, cells = candidate
-        # A title's words do not outrank a header, and a header without a match is still shown.
+        # Words in a title line must not outrank the header. A header that matches no wanted column
+        # is still shown in the error.
         found = len(wanted.intersection(map(folded, cells)))
         several = separator != " " and len(cells) > 1
         full = several and not found and 2 * sum(map(bool, cells)) > len(cells)

@@ -23,7 +23,7 @@ def expect(name: str, x: object, kind: Any, wanted: str) -> None:
 
 
 def text(label: object, longest: int = _LONGEST_LABEL) -> str:
-    """Return a label that matplotlib shows as it is written, less its middle if it is long."""
+    """Escape a label so that matplotlib shows it literally, and shorten it if it is long."""
     shown = str(label)
     if not (shown.isprintable() and shown.strip()):
         shown = repr(shown)
@@ -49,7 +49,7 @@ def open_axis(axis: Axes | None, width: float = 6.0, height: float = 4.0) -> Axe
 
 
 def open_rows(axis: Axes | None, labels: Sequence[str], inches: float, legend: bool = True) -> Axes:
-    """Return an axis with these rows at y = 0, 1, ... from the top, over room for a legend."""
+    """Return an axis with these rows at y = 0, 1, ... from the top, and room for a legend below."""
     if len(labels) > MAX_ROWS:
         raise ValueError(f"this plot would have {len(labels):,} rows, and the limit is {MAX_ROWS}")
     letters = max((len(line) for label in labels for line in label.splitlines()), default=0)

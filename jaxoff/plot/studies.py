@@ -91,7 +91,7 @@ def spread(study: Study, *, axis: Axes | None = None) -> Axes:
 
 
 def _table(study: Study, x: ArrayLike) -> np.ndarray:
-    """Give back the axes of episode counts and estimators, which a study may lack."""
+    """Reshape to [episode counts, estimators, ...], restoring the axes that a study may lack."""
     return np.reshape(x, (np.size(study.num_episodes), np.size(study.estimator), -1))
 
 

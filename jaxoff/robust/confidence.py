@@ -1,4 +1,4 @@
-"""The models that a dataset cannot rule out."""
+"""Confidence sets of models, and the L1 concentration bound that gives their radii."""
 
 import math
 
@@ -90,7 +90,8 @@ def _rewards(
     total = counts.layout.per_pair(counts.cells.sum) + counts.stopped.sum + counts.censored.sum
     steps = cast(counts.visits, np.float64)
     mean = xp.where(steps > 0, divide(total, steps), low)
-    # Hoeffding's lemma treats any variable in a range as it does a coin on the range's ends.
+    # Hoeffding's lemma gives any bounded variable the bound of one that takes only its two
+    # extremes.
     margin = (high - low) * l1_radius(steps, 2, delta) / 2
     return (xp.maximum(mean - margin, low), xp.minimum(mean + margin, high)), valid
 
@@ -109,7 +110,7 @@ def _start(
 
 
 def log_subsets(size: Float[Array, "..."]) -> Float[Array, "..."]:
-    """Return ln(2^size - 2), for the subsets that are neither empty nor full; ln 2 below size 2."""
+    """Return ln(2^size - 2), the log of the number of proper non-empty subsets; at least ln 2."""
     xp = namespace(size)
     size = xp.maximum(size, 2)
     return size * math.log(2) + xp.log1p(-xp.exp2(1 - xp.minimum(size, 100)))

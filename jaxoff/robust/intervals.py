@@ -15,12 +15,12 @@ from jaxoff.runtime import Array, ArrayLike, cast, namespace, promoting, pytree
 
 @pytree
 class IntervalSet(Around):
-    """Build one with `interval_set`.
+    """The models whose transition probabilities lie in intervals. See `interval_set`.
 
     Attributes:
         lower: The least probability of each cell.
         slack: How much more it may have.
-        free: The mass of each pair that the lower bounds leave to place.
+        free: The probability that each pair has left once every cell has its lower bound.
     """
 
     lower: Float[Array, "R K"]

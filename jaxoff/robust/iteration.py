@@ -194,7 +194,8 @@ def _iterate(
     limits, discount = models.limits(None), models.discount
     eps, contracts = jnp.finfo(discount.dtype).eps, discount < 1
     length = 1 / jnp.where(contracts, 1 - discount, 1)
-    # MacQueen (1966): the least gain of a backup recurs, discounted, in every later one.
+    # MacQueen (1966): a backup's smallest gain over the states recurs, discounted, in all later
+    # ones.
     recurring = discount * length * jnp.maximum(1 - 4 * eps * length, 0)
     recurring = jnp.where(models.leaks() | ~contracts, 0, recurring)
     first = _confined(models, jnp.full(len(models.available), limits[sign < 0]), limits)
@@ -208,7 +209,8 @@ def _iterate(
         extra = recurring * jnp.maximum(gain.min(), 0)
         improved = gain + extra > 0
         values = jnp.where(improved, safe + sign * extra, old.values)
-        # Only an action that raised a lower bound is known to earn it; a tie may close a loop.
+        # Only an action that raised a lower bound is known to attain it. Switching on a tie could
+        # create a cycle that never ends.
         chosen = greedy
         if policy is None and sign > 0:
             chosen = jnp.where(improved | (old.values == first), greedy, old.policy)
@@ -249,7 +251,7 @@ def _unroll(
 def _fixed_point(
     sign: int, models: UncertaintySet, policy: Array | None, values: Array, memory: Memory
 ) -> Array:
-    """Return `values`, which move with the set as a fixed point of its backup does."""
+    """Return `values`, with the derivative that they have as a fixed point of the backup."""
     return values
 
 

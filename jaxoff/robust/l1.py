@@ -17,7 +17,7 @@ MAX_SHARED_CELLS = 2**25
 
 @pytree
 class L1Ball(Around):
-    """Build one with `l1_ball`.
+    """The models within an L1 distance of a given one. Build it with `l1_ball`.
 
     Attributes:
         radius: How far each row may move.

@@ -1,9 +1,4 @@
-"""What the robust solver needs to know about a set of models.
-
-By duality, the least of sum(w x cost) over 0 <= w <= capacity with sum(w) = mass is the greatest
-of mass x t - sum(capacity x max(t - cost, 0)) over levels t, and one of the costs attains it.
-Any other level gives less, so a poor one widens a bound and never breaks it.
-"""
+"""The interface between the robust solver and a set of models, and the code that sets share."""
 
 import abc
 from typing import Any
@@ -66,7 +61,8 @@ class UncertaintySet(abc.ABC):
     def leaks(self) -> Bool[Array, ""]:
         """Return False only if adding c to all values always adds discount x c to the backup.
 
-        Termination breaks this, and so do limits that bind. Where it holds, the solver is faster.
+        That property fails if episodes can terminate, or if `limits` can cut a value off. Where it
+        holds, the solver is faster.
         """
         return np.True_
 
@@ -127,7 +123,7 @@ def read_value_range(x: ArrayLike) -> tuple[Float[Array, " 2"] | None, Bool[Arra
 
 
 def nothing_filled(layout: Layout) -> Bool[Array, "R K"] | None:
-    """Return the first `filled` for `cheapest`."""
+    """Return the `filled` argument for the first call of `cheapest`."""
     narrow = layout.next_state.shape[1] <= _NARROW and not layout.spill.size
     return None if narrow else jnp.zeros(layout.next_state.shape, bool)
 
@@ -139,7 +135,14 @@ def cheapest(
     mass: Float[Array, "S A"],
     filled: Bool[Array, "R K"] | None,
 ) -> tuple[Float[Array, "S A"], Bool[Array, "R K"] | None]:
-    """Return each pair's least total cost, and the cells used, where the next search starts."""
+    """Spread each pair's `mass` over its cells at the least total cost, within their capacities.
+
+    Return that cost, and the cells used, from which the next call starts its search.
+
+    By duality, the minimum of sum(w x cost) over 0 <= w <= capacity with sum(w) = mass is the
+    maximum of mass x t - sum(capacity x max(t - cost, 0)) over levels t, and one of the costs
+    attains it. Any other level gives less, so a poor level widens a bound and never breaks it.
+    """
     if filled is None:
         totals = layout.per_cell(mass) * cost
         for k in range(cost.shape[1]):

@@ -1,4 +1,7 @@
-"""What is about JAX and not about decisions. The helpers that most modules use are listed here."""
+"""Helpers for working with JAX, which know nothing about decision processes.
+
+The ones that most modules use can be imported from here.
+"""
 
 from jaxoff.runtime.arrays import (
     Array,

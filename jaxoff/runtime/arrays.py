@@ -1,7 +1,8 @@
-"""Array helpers that serve concrete and traced data alike.
+"""Array helpers that work on both concrete and traced data.
 
-Structure (layouts, sampling tables) is built by one piece of code: in NumPy where its inputs
-are concrete, which keeps float64 and compiles nothing, and in JAX where they are traced.
+Data is *concrete* if Python can read its values, and *traced* inside `jit`, `vmap` or `grad`. The
+same code builds layouts and sampling tables from either. It uses NumPy on concrete data, which
+keeps float64 and compiles nothing, and JAX on traced data.
 """
 
 import dataclasses
@@ -56,12 +57,12 @@ def namespace(*trees: object) -> Any:
 
 
 def fetched(tree: T) -> T:
-    """Turn concrete arrays into NumPy's, so that what follows compiles nothing."""
+    """Convert concrete arrays to NumPy, so that later operations on them compile nothing."""
     return jax.tree.map(np.asarray, tree) if concrete(tree) else tree
 
 
 def as_array(x: ArrayLike) -> Array:
-    """Convert to an array without narrowing concrete data."""
+    """Convert to an array. Concrete 64-bit data stays 64-bit, even with x64 off."""
     return fresh(namespace(x).asarray(x))
 
 
@@ -73,7 +74,10 @@ def cast(x: ArrayLike, dtype: Any) -> Array:
 
 
 def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
-    """Divide by something non-negative; x / 0 is x, so 0 / 0 is 0 with a finite gradient."""
+    """Divide by a non-negative number, treating a denominator of 0 as 1.
+
+    So 0 / 0 is 0, and its gradient is finite.
+    """
     return numerator / namespace(denominator).where(denominator > 0, denominator, 1)
 
 
@@ -105,12 +109,12 @@ def scatter(
 
 
 def possible(mask: Bool[Array, "..."]) -> Int[Array, " M"]:
-    """Return the flat positions where `mask` may hold: all of them, if it is traced."""
+    """Return the flat positions where `mask` is true, or every position if it is traced."""
     return np.flatnonzero(mask) if concrete(mask) else np.arange(mask.size)
 
 
 def run_starts(*keys: Shaped[Array, " N"]) -> Bool[Array, " N"]:
-    """Mark each element that differs from the one before it in some key."""
+    """Mark the first element of each run, a stretch of neighbours that agree in every key."""
     xp = namespace(keys)
     differs = functools.reduce(xp.logical_or, [key[1:] != key[:-1] for key in keys])
     return xp.concatenate([xp.ones(min(len(keys[0]), 1), bool), differs])
@@ -125,7 +129,10 @@ def run_heads(starts: Bool[Array, " N"]) -> Int[Array, " N"]:
 def sort_order(
     keys: Sequence[Integer[Array, " N"] | Bool[Array, " N"]], sizes: Sequence[int]
 ) -> Int[Array, " N"]:
-    """Return the stable order by these keys, the first one leading; key i is below `sizes[i]`."""
+    """Return the indices that sort stably by the first key, then the second, and so on.
+
+    The entries of key i must be below `sizes[i]`.
+    """
     if not concrete(keys):
         return jnp.lexsort(keys[::-1])
     # One packed key sorts several times faster than `lexsort`.
@@ -154,10 +161,11 @@ def stable_order(keys: Int[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
 
 @jax.custom_batching.custom_vmap
 def anywhere(flags: Bool[Array, "..."]) -> Bool[Array, ""]:
-    """Tell whether any flag is set, in any member of an enclosing `vmap` too.
+    """Tell whether any flag is set. Under `vmap`, the answer covers the whole batch.
 
-    A loop or branch on the answer stays one loop or branch under `vmap`, where JAX would copy
-    its whole state at every turn or run both sides. Extra turns must therefore change nothing.
+    A loop or branch that depends on this answer stays a single loop or branch under `vmap`.
+    Otherwise JAX would copy the loop's whole state at every iteration, or run both branches. Some
+    members of the batch then get extra iterations, which must leave their results unchanged.
     """
     return jnp.any(flags)
 
@@ -175,9 +183,10 @@ def bisect(
     *,
     geometric: bool = False,
 ) -> tuple[Float[Array, "..."], Float[Array, "..."]]:
-    """Narrow each (low, high) to where `above` turns true, halving its length or its logarithm's.
+    """Narrow each interval (low, high) around the point where `above` turns true.
 
-    An end that has moved is on its own side of the turn, so either can serve as a safe bound.
+    Each of the `turns` halves the interval, on a logarithmic scale if `geometric`. `above` is false
+    at a low end that has moved and true at a high one, so either can serve as a safe bound.
     """
 
     def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:

@@ -1,4 +1,8 @@
-"""Controls what `vmap` does with loops and large batches, where its own rule is slow."""
+"""Replaces JAX's `vmap` rule where it is slow on a CPU.
+
+`batch_last` keeps the batch on the last axis, where a CPU can vectorise over it. `tiled` and
+`mapped_in_tiles` work through a large batch in *tiles*, slices that are small enough for the cache.
+"""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -13,7 +17,7 @@ from jaxoff.runtime.kernels import kernel, on_cpu, promoting
 from jaxoff.runtime.pool import in_parallel, num_cores
 
 T = TypeVar("T")
-_LARGE = 2**19  # A batch of fewer entries is not worth the loop.
+_LARGE = 2**19  # A batch with fewer entries than this is not cut into tiles.
 
 
 def mapped(function: Callable[..., Any], batched: Sequence[Any]) -> Callable[..., Any]:
@@ -22,7 +26,7 @@ def mapped(function: Callable[..., Any], batched: Sequence[Any]) -> Callable[...
 
 
 def when_batched(alone: Callable[..., Any], together: Callable[..., Any]) -> Callable[..., Any]:
-    """Return `alone`, for which `vmap` over the first argument uses its equivalent `together`."""
+    """Return `alone`, but use the equivalent `together` when the first argument is batched."""
     wrapped = jax.custom_batching.custom_vmap(alone)
 
     @wrapped.def_vmap
@@ -35,10 +39,11 @@ def when_batched(alone: Callable[..., Any], together: Callable[..., Any]) -> Cal
 
 
 def batch_last(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    """Turn `function(shared, items)`, written for a batch on the last axis, into one for one item.
+    """Turn `function(shared, items)`, whose items lie on the last axis, into one for one item.
 
-    `vmap` then lengthens that axis. Its own rule would put the batch first, where a CPU can
-    neither vectorise over it nor gather without transposing. Items must not affect each other.
+    Under `vmap`, the new function passes the whole batch along that last axis. JAX's own rule would
+    put the batch first, where a CPU can neither vectorise over it nor gather without transposing.
+    Items must not affect each other.
     """
     wrapped = jax.custom_batching.custom_vmap(function)
 
@@ -69,7 +74,9 @@ def batch_last(function: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]
 
 
 def tiled(function: Callable[..., T], entries: int, tile: int, *args: Any) -> T:
-    """Call a jitted function of about `entries` numbers, of which `tile` calls go well together.
+    """Call a jitted function so that, under `vmap`, a large batch runs `tile` items at a time.
+
+    `entries` is roughly how many numbers one call works on.
 
     JAX's own `vmap` would stream the whole batch through memory once for each operation.
     Derivatives are those of the function, batched as usual.
@@ -114,7 +121,7 @@ def _flagged_map(function: Callable[..., T], flags: tuple[bool, ...], args: tupl
 def _on_all_cores(
     function: Callable[..., T], flags: tuple[bool, ...], args: tuple, size: int, tile: int
 ) -> T:
-    """XLA runs a loop on one core, so each share of the batch is dispatched by its own thread."""
+    """Give each core's thread one share of the batch, since XLA runs a loop on one core."""
     count = -(-size // num_cores())
     firsts = [*range(0, size - count, count), size - count]
 
@@ -164,7 +171,7 @@ def _in_tiles(
 
 
 def _plain_jvp(function: Callable[..., T], primals: tuple, tangents: tuple) -> tuple[T, T]:
-    """Differentiate by the inputs that move, since 0 times an infinite slope would be NaN."""
+    """Differentiate only by inputs that have a tangent, since 0 x an infinite slope is NaN."""
     (leaves, tree), slopes = jax.tree.flatten(primals), jax.tree.leaves(tangents)
     moving = {i: x for i, x in enumerate(slopes) if not isinstance(x, SymbolicZero)}
 

@@ -1,4 +1,4 @@
-"""Runs a batched computation in chunks that fit a memory budget, side by side."""
+"""Runs a batched computation in chunks that fit a memory budget, several at a time."""
 
 import collections
 import functools
@@ -21,12 +21,14 @@ from jaxoff.runtime.pool import Job, abandon, inheriting, num_cores
 
 T = TypeVar("T")
 DEFAULT_MEMORY = 2**30
-# A chunk should amortise each operation's overhead and still stay in cache, on a GPU too.
+# A chunk should be large enough to repay each operation's overhead, and small enough to stay in the
+# cache. This holds on a GPU too.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 16_384
 _CPU_CHUNK_BYTES, _CPU_LEAST = 2**25, 16
 _ALIASING = 128  # Rows of this or a higher power of two evict each other from a cache.
 _QUIET_SECONDS = 3.0
-_QUEUED = 4  # Chunks for each worker. They keep it busy, and are all that a stop can leave behind.
+# How many chunks are queued for each worker: enough to keep it busy, and few to discard on a stop.
+_QUEUED = 4
 
 
 def map_chunks(
@@ -107,14 +109,14 @@ def chunks(
 
 
 def _hidden() -> bool | None:
-    """With None, tqdm draws only on a terminal. A notebook's stream is none, but is watched."""
+    """Return tqdm's `disable`: draw in a notebook, and elsewhere only on a terminal (None)."""
     return False if type(sys.stderr).__module__.startswith("ipykernel.") else None
 
 
 def _shape(
     total: int, devices: int, bytes_each: float, memory: float, unit: str
 ) -> tuple[int, int]:
-    """Return how many chunks to run at once, and their size. The budget is each device's."""
+    """Return how many chunks to run at once, and their size. `memory` is for each device."""
     if not bytes_each <= memory:
         raise ValueError(
             f"one {unit} needs about {bytes_each:.3g} bytes, more than memory={memory:.3g}; "

@@ -1,4 +1,4 @@
-"""Spreads a batch over this process's devices, and chunks over a cluster's processes."""
+"""Spreads a batch over this process's devices, and gathers results from other processes."""
 
 import functools
 import sys

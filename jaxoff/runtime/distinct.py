@@ -1,4 +1,4 @@
-"""Numbers the distinct values of long NumPy arrays, without sorting where that can be helped."""
+"""Finds and numbers the distinct values of long NumPy arrays, avoiding a sort where possible."""
 
 from typing import Any
 
@@ -61,7 +61,7 @@ def _by_table(values: Int[np.ndarray, " T"], low: Any, span: int) -> tuple[np.nd
 
 
 def _by_hashing(values: Int[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
-    """Look values up by a Fibonacci hash, and search only for those that share a slot."""
+    """Look values up in a Fibonacci hash table, and use binary search only after a collision."""
     found = np.sort(values)
     found = found[run_starts(found)]
     bits = min(len(found).bit_length() + 4, 24)

@@ -17,7 +17,7 @@ _raised: list[BaseException] = []
 
 @contextlib.contextmanager
 def interruptible() -> Iterator[None]:
-    """Remember what the present handler of Ctrl-C raises, and raise it by the end at the latest."""
+    """Make sure that Ctrl-C takes effect, at the latest when this block ends."""
     handler, hook = signal.getsignal(signal.SIGINT), sys.unraisablehook
     if not (_in_main_thread() and callable(handler)):
         yield

@@ -1,4 +1,4 @@
-"""Compiles functions and runs threads, whatever JAX settings the caller has made."""
+"""Compiles functions so that they work under whatever JAX settings the caller has made."""
 
 import contextlib
 import functools
@@ -30,10 +30,11 @@ def kernel(*static: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 
 
 def promoting(function: Callable[P, T]) -> Callable[P, T]:
-    """Trace a function with NumPy's mixing of dtypes, by which the formulas multiply with masks.
+    """Run a function under standard dtype promotion, even if the caller has chosen strict.
 
-    Every public function that can be traced has this, and so has a custom rule for `vmap` or for
-    a derivative, which JAX traces later.
+    The formulas need this because they multiply floats by boolean masks. It decorates every public
+    function that can be traced. Custom `vmap` and derivative rules need it too, since JAX traces
+    them after the function has returned.
     """
 
     @functools.wraps(function)
@@ -67,7 +68,7 @@ def _with_automatic_sharding(function: Callable[..., T], *args: Any) -> T:
 
 @contextlib.contextmanager
 def workflow_settings() -> Iterator[None]:
-    """Compute in float64, apart from any mesh that the caller has set for a program of theirs."""
+    """Compute in float64 with standard dtype promotion, ignoring the caller's device mesh."""
     with jax.enable_x64(), jax.numpy_dtype_promotion("standard"), jax.set_mesh(None):
         yield
 

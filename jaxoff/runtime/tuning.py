@@ -6,17 +6,19 @@ from jaxoff.runtime.kernels import on_cpu
 
 
 class Tuning(NamedTuple):
-    """Costs and shapes. They change the speed and which random bits go where, never a law.
+    """Costs and sizes. They affect speed and which sample a key gives, but no distribution.
 
     Attributes:
-        steps_per_split: How many walked steps cost as much as one binomial split.
-        entries_per_lane: How many draws a lane of a rejection sampler makes in turn.
-        block_widths: The least and the most splits that run together.
-        lanes: The least lanes that count one dataset's steps, and the most that record them.
-        unroll: How many turns of a walk are compiled as one.
+        steps_per_split: How many simulated steps cost as much as one binomial draw.
+        entries_per_lane: How many draws each parallel lane of a rejection sampler makes in
+            sequence.
+        block_widths: The smallest and the largest number of binomial draws that run together.
+        lanes: The fewest parallel lanes that count one dataset's steps, and the most that record
+            its episodes.
+        unroll: How many iterations of the step-by-step sampler are unrolled into one.
         flops_per_cell: LU is chosen while S**3 is below this many times the number of cells.
         small_system: The most states whose systems are solved by plain elimination.
-        blocked_system: The most whose batched systems are solved by blocks.
+        blocked_system: The most states whose batched systems are solved by block elimination.
         sparse_patience: How many sparse products a large chain is given before SciPy takes over.
     """
 
@@ -32,8 +34,8 @@ class Tuning(NamedTuple):
 
 
 _CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40, 384, 32)
-# An accelerator pays for each operation in a chain and little for its width, so these make loops
-# short and wide. `lanes` and `small_system` were compared on an H100; the rest are estimates.
+# On an accelerator, each operation in a sequence has a cost and its width has little, so these make
+# loops short and wide. `lanes` and `small_system` were measured on an H100; the rest are estimates.
 _ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0, 512)
 
 
@@ -49,6 +51,6 @@ def rounded_up(size: int) -> int:
 
 
 def bucket(size: int, least: int, small: int = 256) -> int:
-    """Round up to a power of two while that is `small`, and beyond as `rounded_up` does."""
+    """Round max(size, least) up to a power of two, or if it exceeds `small`, by `rounded_up`."""
     size = max(size, least)
     return 1 << (size - 1).bit_length() if size <= small else rounded_up(size)

@@ -62,7 +62,7 @@ def _xorshift(a: Word, shift: int) -> Word:
 
 
 def packed(words: Word) -> Packed:
-    """Join the halves if x64 allows, which saves a gather for each word looked up."""
+    """Join the two halves into a uint64 if x64 is on, which saves a gather for each lookup."""
     if not _has_wide_words():
         return words
     return words.high.astype(np.uint64) << np.uint64(32) | words.low.astype(np.uint64)
@@ -74,7 +74,7 @@ def halves(words: Packed) -> tuple[UInt[Array, "..."], UInt[Array, "..."]]:
 
 
 def below(a: Packed, b: Packed, ignored: UInt32[Array, ""]) -> Bool[Array, "..."]:
-    """Tell where a < b, leaving out the last bits, which `ignored` masks."""
+    """Tell where a < b, without comparing the low bits that are set in `ignored`."""
     if isinstance(a, Word):
         return (a.high < b.high) | ((a.high == b.high) & (a.low | ignored < b.low))
     return a | ignored.astype(a.dtype) < b
@@ -87,7 +87,7 @@ def from_fraction(x: Float[Array, "..."]) -> Word:
 
 
 def advance(state: Word, outputs: int = 1) -> Word:
-    """Move a stream on."""
+    """Advance a stream's state by this many outputs."""
     return _add(state, word(outputs * _GAMMA % 2**64))
 
 
@@ -104,7 +104,7 @@ def output(state: Word) -> Word:
 
 
 def split(state: Word, index: ArrayLike) -> Word:
-    """Return the stream's outputs number `index`, counted from 0, to seed streams of their own."""
+    """Return a stream's outputs at these positions, from 0. Each can seed a new stream."""
     steps = jnp.asarray(index).astype(jnp.uint32) + 1
     return output(_add(state, _multiply(Word(jnp.zeros_like(steps), steps), word(_GAMMA))))
 
@@ -134,7 +134,7 @@ def seed(key: PRNGKeyArray, stage: ArrayLike = 0) -> Word:
 
 
 def uniform(bits: Word, dtype: np.dtype) -> Float[Array, "..."]:
-    """Return a number in (0, 1] that resolves 2**-64 near 0, so rare events keep their rate."""
+    """Return a uniform number in (0, 1]. It resolves 2**-64 near 0, so rare events stay exact."""
     return bits.high.astype(dtype) * 2.0**-32 + (bits.low.astype(dtype) + 0.5) * 2.0**-64
 
 

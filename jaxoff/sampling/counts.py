@@ -32,7 +32,7 @@ from jaxoff.sampling.graph import Draw, Graph, Legend, Request, read_request
 from jaxoff.sampling.walking import MAX_STEPS, Tables, tables, walk
 
 Sampler = Callable[[Graph], Draw]
-_GUESSED_LENGTH = 100  # Stands in for the episode length of a traced model, for costs alone.
+_GUESSED_LENGTH = 100  # The episode length assumed for a traced model, only to estimate costs.
 
 
 @promoting
@@ -98,7 +98,7 @@ def refuse_if_too_long(request: Request, num_episodes: int) -> None:
 
 
 def sparse_capacity(request: Request, num_episodes: int) -> int | None:
-    """Return room for the episodes' steps, if they are far fewer than the model's cells."""
+    """Return a capacity for the episodes' steps if they are far fewer than the cells, or None."""
     if (
         not concrete(request.graph)
         or not num_episodes
@@ -126,7 +126,11 @@ def choose(request: Request, sizes: Sequence[int]) -> list[Draw]:
 
 
 def _costs(request: Request, num_episodes: int) -> dict[Sampler, float]:
-    """Estimate costs in splits, beyond the one for each arc that both fast samplers end with."""
+    """Estimate each sampler's cost, in binomial draws.
+
+    The crowd and state elimination both end with one draw for each arc, which is subtracted from
+    every cost.
+    """
     graph, arcs = request.graph, len(request.graph.source)
     if num_episodes * (request.length_bound + 1) <= 2 * tuning().steps_per_split * arcs:
         return {walk: 0}
@@ -139,7 +143,7 @@ def _costs(request: Request, num_episodes: int) -> dict[Sampler, float]:
 
 
 def working_bytes(draw: Draw) -> int:
-    """Bound the memory that one dataset's draw works in, by the size of its plan."""
+    """Bound the memory needed to draw one dataset, from the size of the sampler's tables."""
     return sum(np.size(leaf) for leaf in jax.tree.leaves(draw)) * 4
 
 
@@ -168,7 +172,7 @@ def _sample_few(
 
 
 def tally_arcs(legend: Legend, arcs: Int[Array, " E"], valid: Bool[Array, ""]) -> Counts:
-    """Read the count of each arc as counts on the model's cells."""
+    """Convert the number of times that each arc was taken into counts on the model's cells."""
     legend = jax.lax.optimization_barrier(legend)
     layout, shape, size = legend.layout, legend.reward.shape, legend.reward.size
     padded = jnp.append(arcs, jnp.zeros(1, arcs.dtype))
@@ -183,7 +187,7 @@ def tally_arcs(legend: Legend, arcs: Int[Array, " E"], valid: Bool[Array, ""]) -
 
 
 def is_sparse(legend: Legend, capacity: float) -> bool:
-    """Tell whether so few steps are much cheaper on cells of their own than on the model's."""
+    """Tell whether giving each step its own cell is much cheaper than using the model's cells."""
     return 2 * (legend.layout.available.size + 4 * capacity) < legend.reward.size
 
 
@@ -204,7 +208,7 @@ def tally_paths(legend: Legend, paths: Paths) -> Counts:
     steps = Tally.of((event < 2 * size).astype(int), lookup(legend.reward.ravel(), cell))
     layout = _own_layout(model, cell)
 
-    # The first step with an outcome collects the others.
+    # Steps with equal outcomes are all counted in the cell of the first of them.
     arc = paths.steps
     if legend.twin is not None:
         arc = jnp.where(event < size, lookup(legend.arc, lookup(legend.twin.ravel(), cell)), rest)

@@ -1,4 +1,4 @@
-"""Samples by moving the crowd: all episodes step together, by one multinomial per state."""
+"""Samples counts by moving all episodes forward together, with one multinomial draw per state."""
 
 import jax
 import jax.numpy as jnp
@@ -24,7 +24,7 @@ from jaxoff.sampling.graph import Draw, Graph
 
 @pytree
 class _Plan:
-    """The crowd moves on F edges, each standing for all arcs between two nodes."""
+    """The sampler's tables. Each of the F edges stands for all the arcs between two nodes."""
 
     move: splits.Program
     share: splits.Program

@@ -1,8 +1,9 @@
 """Exact binomial and gamma draws, for counts as large as the dtype can hold.
 
-JAX's binomial and Poisson draws lose their variance to cancellation at large means, and repeat a
-whole array until its unluckiest entry is accepted. These work with the distance from the mode,
-and let each lane move on to its next entry as soon as it is accepted.
+JAX's binomial and Poisson draws have the wrong variance at large means, because of cancellation.
+They also redraw a whole array until its last entry is accepted. The draws here work with the
+distance from the mode, and each parallel lane moves on to its next entry as soon as one is
+accepted.
 """
 
 import math
@@ -85,7 +86,7 @@ def _until_accepted(
         gathered = (lookup(x.ravel(), jnp.minimum(entry, spare - 1)) for x in parameters)
         return bits.advance(state, 2), (*uniforms, *gathered)
 
-    # The inputs ride in the carry, which keeps gathers out of the vectorised arithmetic.
+    # The inputs are part of the carry, which keeps gathers out of the vectorised arithmetic.
     def turn(carry: tuple) -> tuple:
         draws, entry, state, arguments = carry
         draw, accepted = attempt(*arguments)
@@ -106,7 +107,10 @@ def _until_accepted(
 
 
 def _invert(uniform: Array, trials: Array, chance: Array) -> Int[Array, "W D"]:
-    """Count the k with P(X > k) above `uniform`. Working from the tail keeps rare successes."""
+    """Draw by inversion: count the k with P(X > k) above `uniform`.
+
+    Working with the upper tail keeps the probability of rare successes accurate.
+    """
     log_none, odds = trials * jnp.log1p(-chance), chance / (1 - chance)
 
     def term(carry: tuple) -> tuple:
@@ -114,7 +118,7 @@ def _invert(uniform: Array, trials: Array, chance: Array) -> Int[Array, "W D"]:
         draw, k = draw + (uniform < tail), k + 1
         mass *= (trials - (k - 1)) * odds * (1 / k)
         ratio = (trials - k) * odds * (1 / (k + 1))
-        # A geometric bound on what is left stops rounding error from posing as a tail.
+        # A geometric bound on the remaining mass keeps rounding error from being taken for a tail.
         tail = jnp.minimum(tail - mass, jnp.where(ratio < 0.5, 2 * mass * ratio, 1))
         return k, draw, mass, tail
 
@@ -126,7 +130,7 @@ def _invert(uniform: Array, trials: Array, chance: Array) -> Int[Array, "W D"]:
 
 
 def _btrs(u: Array, v: Array, trials: Array, chance: Array) -> tuple[Array, Array]:
-    """One attempt of Hörmann's (1993) transformed rejection. Small means are let through."""
+    """Make one attempt of Hörmann's (1993) transformed rejection. Small means always pass."""
     mean, rest = trials * chance, 1 - chance
     spread = jnp.sqrt(mean * rest)
     b = 1.15 + 2.53 * spread
@@ -154,7 +158,7 @@ def _log_rise(z: Array, d: Array) -> Array:
 
 
 def _stirling_error(z: Array, tabulated: int) -> Array:
-    """Return what Stirling's formula misses of log Gamma(z), for whole z."""
+    """Return log Gamma(z) minus Stirling's approximation of it, for whole z."""
     inverse = 1 / z
     terms = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]
     error = inverse * _polynomial(terms, inverse * inverse)
@@ -165,7 +169,10 @@ def _stirling_error(z: Array, tabulated: int) -> Array:
 
 
 def _marsaglia_tsang(u: Array, v: Array, shape: Array) -> tuple[Array, Array]:
-    """One attempt of Marsaglia and Tsang's (2000) method, its test written in the small term w."""
+    """Make one attempt of Marsaglia and Tsang's (2000) method for gamma draws.
+
+    The acceptance test is written in terms of the small number w, which avoids cancellation.
+    """
     d = shape - 1 / 3
     w = math.sqrt(2) * jax.lax.erf_inv(2 * u - 1) * jax.lax.rsqrt(9 * d)
     series = w**4 * _polynomial([(-1) ** (j + 1) / j for j in range(4, 12)], w)

@@ -38,7 +38,7 @@ MAX_STATES, MAX_TRACED_STATES, MAX_SPLITS = 4096, 40, 4_000_000
 
 
 class _Removal(NamedTuple):
-    """The edges, by number, that removing one state involves. `loop` is empty if it has none."""
+    """The indices of the edges that removing a state involves. `loop` is its self-loop, if any."""
 
     state: int
     into: Int[np.ndarray, " I"]
@@ -98,7 +98,10 @@ def elimination_within(graph: Graph, budget: float) -> tuple[Draw, int] | None:
 
 
 def _order(graph: Graph, budget: float) -> tuple[list[_Removal], Int[np.ndarray, "N N"]] | None:
-    """Remove states by fewest ways through them (Markowitz's rule), and number the edges."""
+    """Choose the order of removal, and number the edges. Return None if it exceeds `budget`.
+
+    The state with the fewest pairs of incoming and outgoing edges goes first (Markowitz's rule).
+    """
     nodes = graph.num_states + 1
     linked = np.full((nodes, nodes), not concrete(graph.source, graph.target))
     if concrete(graph.source, graph.target):
@@ -128,7 +131,10 @@ def _order(graph: Graph, budget: float) -> tuple[list[_Removal], Int[np.ndarray,
 
 
 def _restoration(removals: list[_Removal], weight: Array) -> Splits:
-    """Return the splits that put the states back. Count `len(weight) + k` is the entries into k."""
+    """Return the splits that put the states back.
+
+    Count number `len(weight) + k` is how often state k is entered.
+    """
     xp, odds = namespace(weight), []
     for removal in removals:
         leave = weight[removal.out].sum()

@@ -25,7 +25,10 @@ _EPISODES_PER_LANE = 64
 
 @pytree
 class Paths:
-    """Episodes as arcs of a graph: E pads the steps, and `valid` ignores an overflow."""
+    """Episodes as sequences of a graph's arcs.
+
+    The steps are padded with E, the number of arcs. `valid` does not take `overflow` into account.
+    """
 
     steps: Int[Array, " T"]
     starts: Int[Array, " N"]
@@ -170,7 +173,10 @@ def _write(
     num_episodes: int,
     capacity: int,
 ) -> tuple[Int[Array, "T+N+1 D"], Int[Array, "N+1 D"]]:
-    """Return the steps' arcs followed by the starts', and the boundaries. Both end in a spare."""
+    """Record the steps' arcs followed by the starts' arcs, and the episodes' boundaries.
+
+    Both arrays end in a spare entry, which takes the writes that are not needed.
+    """
     size, dataset = (
         capacity + num_episodes + 1,
         jnp.arange(len(offsets[0]), dtype=jnp.int32) % batch,
@@ -201,7 +207,7 @@ def _write(
 
 
 def as_episodes(legend: Legend, paths: Paths) -> Episodes:
-    """Read arcs as steps in the model."""
+    """Convert paths of arcs into the model's states, actions and rewards."""
     legend = jax.lax.optimization_barrier(legend)
     layout, size = legend.layout, legend.reward.size
     stopped, cell = legend.event >= size, legend.event % size

@@ -34,8 +34,9 @@ from jaxoff.solvers.checked import from_start, traps
 from jaxoff.solvers.linear.resolvent import resolvent
 from jaxoff.solvers.reach import surely_ends
 
-# Takes a stream and a number of episodes to the count of each arc, and whether they all fitted.
-# It is a pytree, so its tables are arguments of the compiled code and not constants in it.
+# A planned sampler. It maps a random stream and a number of episodes to each arc's count, and
+# whether the counts fitted their dtype. It is a pytree, so its tables are arguments of the compiled
+# code and not constants in it.
 Draw = Callable[[tuple[Word, Int[Array, ""]]], tuple[Int[Array, " E"], Bool[Array, ""]]]
 
 
@@ -59,14 +60,16 @@ class Graph:
 
 @pytree
 class Legend:
-    """What a graph's arcs mean in the model. With C cells, events are numbered as follows.
+    """What a graph's arcs mean in the model.
 
-    Below C: that cell's outcome. Below 2 C: the same, hidden by a stop. Then a start in each state.
+    Each arc is an *event*. With C cells, event c below C is the outcome of cell c. Event C + c is a
+    step of that cell which the discount stopped. Event 2 C + s is a start in state s.
 
     Attributes:
         event: The event of each arc.
         arc: The arc of each event, or E for one that cannot happen.
-        twin: Each cell's first with the same outcome, if two may differ in reward alone.
+        twin: For each cell, the first cell with the same outcome. None if no two cells differ only
+            in their reward.
     """
 
     layout: Layout
@@ -78,7 +81,7 @@ class Legend:
 
 
 def build(mdp: MDP, behavior: Float[Array, "S A"], step_limit: int | None) -> tuple[Graph, Legend]:
-    """Return the graph of a checked policy. Concrete inputs lose their impossible arcs."""
+    """Return the graph of a checked policy. Concrete arcs of probability 0 are left out."""
     mdp = mdp.unshared()
     xp, layout, end = namespace(mdp, behavior), mdp.layout, mdp.num_states
     extra = 0 * mdp.probability if mdp.cell_reward is None else mdp.cell_reward
@@ -107,7 +110,10 @@ def build(mdp: MDP, behavior: Float[Array, "S A"], step_limit: int | None) -> tu
 
 
 def _stop_weights(layout: Layout, taken: Array, reward: Array) -> Float[Array, "R K"]:
-    """A stop shows only the reward, so a pair whose cells all pay alike needs one arc for it."""
+    """Return the weights of the arcs for steps that the discount stops.
+
+    Such a step reveals only its reward, so a pair whose cells all pay the same needs only one arc.
+    """
     xp = namespace(layout, taken, reward)
     alike = layout.per_pair((reward != reward[:, :1]) & (taken > 0), "max") == 0
     alike &= layout.per_pair(reward[:, :1], "max") == layout.per_pair(reward[:, :1], "min")
@@ -143,7 +149,7 @@ class Request:
 
     @property
     def length_bound(self) -> float:
-        """A free bound on the mean episode length; infinite if nothing is known."""
+        """A bound on the mean episode length that needs no solve; infinite if none is known."""
         discount = float(self.mdp.discount) if concrete(self.mdp.discount) else 1.0
         return min(1 / (1 - discount) if discount < 1 else np.inf, self.step_limit or np.inf)
 

@@ -1,6 +1,7 @@
-"""Programs of random splits on an array of counts, which both fast samplers are written in.
+"""Programs of random splits, in which the crowd sampler and state elimination are written.
 
-A program runs in equal blocks, so that one compiled binomial serves all of it.
+A *split* moves a binomial share of one entry of an array of counts to other entries. A program runs
+its splits in blocks of equal width, so that one compiled binomial draw serves all of them.
 """
 
 from collections.abc import Sequence
@@ -20,11 +21,11 @@ NOWHERE = -1
 
 
 class Splits(NamedTuple):
-    """M splits. Each takes units from a count, and adds them to each of up to three others.
+    """M splits. Each takes units from its `origin`, and adds them to up to three `destinations`.
 
-    A unit goes with odds `go : stay`. Where `loop` holds, units are not taken: each one instead
-    adds the number of times that it goes before it first stays. Splits run in order of `level`,
-    and those of one level do not depend on each other.
+    Each unit moves with odds `go : stay`. Where `loop` is set, units stay in their origin, and each
+    adds a geometric number instead: how often it goes before it first stays. Splits run in order of
+    `level`, and those of one level do not depend on each other.
     """
 
     level: Int[np.ndarray, " M"]
@@ -37,10 +38,10 @@ class Splits(NamedTuple):
 
 @pytree
 class Program:
-    """Splits in B blocks of width W. A block has `size` splits, and is all loops or has none.
+    """Splits in B blocks of width W. A block holds `size` splits, either all loops or no loops.
 
-    `chance` is a loop's odds, or the lesser of a split's two probabilities, which is the one
-    that rounding leaves accurate; `flipped` says that this is the probability to stay.
+    For a loop, `chance` is its odds. For another split it is the smaller of the probabilities to go
+    and to stay, since rounding leaves that one accurate. `flipped` is set if it is the one to stay.
     """
 
     size: Int[Array, " B"]
@@ -59,10 +60,11 @@ def joined(parts: Sequence[Splits]) -> Splits:
 def multinomial(
     head: Int[Array, " E"], weight: Float[Array, " E"], first_level: int = 0
 ) -> tuple[Splits, Float[Array, " E"]]:
-    """Return splits that share a count at the head of each run over the run, by weight.
+    """Return splits that draw one multinomial for each run of entries, by their weights.
 
-    The array is halved again and again, and a run is split wherever a cut falls inside it. Also
-    returns each run's total weight, at its head.
+    `head` gives the first entry of each entry's run, where the run's count starts. The array is
+    halved repeatedly, and a run is split wherever a cut falls inside it. The second result holds
+    each run's total weight at its head.
     """
     xp, parts = namespace(head, weight), []
     depth = max(len(head) - 1, 1).bit_length()
@@ -113,7 +115,10 @@ def program(splits: Splits, num_counts: int, num_destinations: int) -> Program:
 def run(
     splits: Program, streams: Word, counts: Int[Array, "C D"]
 ) -> tuple[Int[Array, "C D"], Float[Array, " D"]]:
-    """Run a program on D datasets. Also return each one's growth, as a float that cannot wrap."""
+    """Run a program on D datasets.
+
+    Also return how many units each dataset gained, as a float so that it cannot overflow.
+    """
     real, spare = draws.real_dtype(), len(counts)
     grows = splits.destinations.shape[-1] > 1
 
@@ -143,8 +148,12 @@ def run(
 
 
 def _as_poisson(streams: Word, size: Array, entries: Array, odds: Array) -> tuple[Array, Array]:
-    """A negative binomial is a Poisson draw whose mean is a gamma draw; return it as a binomial."""
-    # A mean that is capped still shows as growth beyond the limit, and does not wrap.
+    """Return binomial parameters whose draw is negative binomial.
+
+    A negative binomial is a Poisson draw with a gamma-distributed mean, and a binomial with very
+    many trials is Poisson.
+    """
+    # The cap is above the count limit, so an overflow is still detected, but it cannot wrap around.
     mean = jnp.minimum(
         odds * draws.gamma(bits.split(streams, 0), entries, size), 1.004 * draws.count_limit()
     )

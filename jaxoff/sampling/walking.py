@@ -1,8 +1,7 @@
-"""Samples by walking: a lane takes one arc per turn, and restarts without waiting.
+"""Samples by simulating every step, with the alias method.
 
-Entries below their law's average are light, the others heavy. Laying the lights' deficits and the
-heavies' excesses along one line tells which heavy tops up which light (Hübschle-Schneider and
-Sanders, 2019). The line is measured in integers, so its running sums are exact.
+Several *lanes* run in parallel. Each takes one arc per turn, and starts its next episode without
+waiting for the others.
 """
 
 import functools
@@ -42,13 +41,15 @@ _TURNS = 32
 
 @pytree
 class Tables:
-    """What a turn looks up: two words, since gathers are most of its cost.
+    """The tables of a walk. A turn looks up only two words, since gathers are most of its cost.
 
-    An extra arc E, which the starts follow, is where a lane rests.
+    A lane that has no episode running rests on an extra arc, E, which is followed by the start
+    arcs.
 
     Attributes:
         follow: The first of the arcs that can follow each arc, and their number.
-        choice: Each arc's threshold, with its alias's place among its node's arcs in the last bits.
+        choice: Each arc's alias threshold. The low bits hold the position of its alias among the
+            arcs that leave the same node.
         alias_bits: The mask of those bits.
         first_start: The arcs before this one are steps.
     """
@@ -161,7 +162,8 @@ def _move(table: Tables, lanes: _Lanes, random: bits.Packed) -> tuple[_Lanes, In
 
 @batch_last
 def _draw(table: Tables, items: tuple[Word, Int[Array, " D"]]) -> tuple[Array, Array]:
-    # Small models are batched many at a time. Large ones are not, and need lanes of their own.
+    # Small models get their parallelism from a batch of datasets. Large ones are not batched, so
+    # they need several lanes for each dataset.
     size, batch = table.rest + 1, len(items[1])
     lanes = min(max(size // 1024, tuning().lanes[0]), 64)
     if size * batch >= 2**31:
@@ -181,10 +183,15 @@ def _draw(table: Tables, items: tuple[Word, Int[Array, " D"]]) -> tuple[Array, A
 def alias_tables(
     law: Int[Array, " E"], weight: Float[Array, " E"]
 ) -> tuple[Float[Array, " E"], Int[Array, " E"]]:
-    """Return thresholds and aliases for entries sorted by `law`.
+    """Return the alias method's thresholds and aliases for several distributions at once.
 
-    To draw, pick one of a law's entries uniformly; keep it with the probability of its threshold,
-    and take its alias otherwise. An entry of weight 0 is never kept and is nobody's alias.
+    `law` is sorted, and gives the distribution that each entry belongs to. To draw, pick one of a
+    distribution's entries uniformly; keep it with the probability of its threshold, and take its
+    alias otherwise. An entry of weight 0 is never kept and is nobody's alias.
+
+    Entries below their distribution's average are *light*, and the others *heavy*. Running sums of
+    the lights' deficits and of the heavies' excesses tell which heavy entry fills up which light
+    one (Hübschle-Schneider and Sanders, 2019). The sums are in integers, so they are exact.
     """
     xp, size = namespace(law, weight), len(law)
     whole = np.dtype(np.int64) if xp is np else jax.dtypes.canonicalize_dtype(int)
@@ -207,7 +214,7 @@ def alias_tables(
     deficit, excess = xp.where(heavy, 0, xp.maximum(-surplus, 0)), xp.maximum(surplus, 0) * heavy
     place = xp.where(heavy, running(excess), running(deficit) - deficit)
 
-    # In this order, everyone's alias is the next heavy of the same law, or else its last.
+    # In this order, an entry's alias is the next heavy entry of its distribution, or else the last.
     order = xp.lexsort((~heavy, place, head))
     heavy, place, deficit, share = (lookup(x, order) for x in (heavy, place, deficit, share))
     passed = xp.cumsum(heavy, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""Expectations over each pair's outcomes, shared mass included."""
+"""Expectations over each pair's outcomes, including its pooled and background mass."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ _SHORT, _MANY = 8, 2048  # Sums are unrolled over a short axis of an array with 
 
 
 def on_device(mdp: MDP) -> MDP:
-    """Put a model in one float width, and keep XLA from folding its arrays at compile time."""
+    """Convert a model to one float dtype, and keep XLA from constant-folding its arrays."""
     dtype = jax.dtypes.canonicalize_dtype(mdp.probability.dtype)
     # A traced discount may have been replaced by one above 1, which flags the model.
     mdp = dataclasses.replace(mdp, discount=jnp.where(mdp.discount <= 1, mdp.discount, jnp.nan))
@@ -41,10 +41,11 @@ def expectation(
     at_cells: Float[Array, "R K"] | Callable[[Any], Array],
     at_background: Callable[[Array], Array],
 ) -> Float[Array, "S A"]:
-    """Average over each pair's outcomes, counting a terminating one as 0.
+    """Average a quantity over each pair's outcomes, counting terminating outcomes as 0.
 
-    `at_cells` may be a function of a column or slice of columns, which spares storing it.
-    `at_background` takes the [B, S] laws to the means under them, as [S, B] or [1, B].
+    `at_cells` gives the quantity at each cell. It may be a function of a column index or slice, so
+    that the whole array is never stored. `at_background` maps the [B, S] background distributions
+    to the quantity's means under them, with shape [S, B] or [1, B].
     """
     layout = mdp.layout
 

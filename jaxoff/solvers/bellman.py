@@ -1,4 +1,4 @@
-"""The optimality backup, kept at discount 1 among the policies that end."""
+"""The Bellman optimality backup. At discount 1 it considers only policies that terminate."""
 
 import dataclasses
 
@@ -17,10 +17,10 @@ _FEW_ACTIONS = 16
 
 
 def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
-    """Return a policy that surely ends wherever one can, and the actions that keep this possible.
+    """Return a policy that terminates surely wherever any can, and the actions that allow it.
 
-    Each state heads for its nearest exit. Actions that risk a state without a way to one are
-    then banned, and the search repeats until nothing more is banned.
+    Each state heads for the nearest termination. Actions that may lead to a state from which
+    termination is impossible are then banned, and the search repeats until nothing more is banned.
     """
     dtype, exits, size = mdp.probability.dtype, ending_probability(mdp), mdp.num_states
 
@@ -45,10 +45,11 @@ def ending_policy(mdp: MDP) -> tuple[Int[Array, " S"], Bool[Array, "S A"]]:
 def _cannot_avoid(
     mdp: MDP, allowed: Bool[Array, "S A"], stuck: Bool[Array, " S"]
 ) -> Bool[Array, " S"]:
-    """Mark states from which every policy may get stuck, so that a long line takes one round.
+    """Mark states from which every policy may reach a `stuck` state.
 
-    They are those from which every step towards a stuck state meets only states whose actions all
-    risk another such step.
+    This lets `ending_policy` ban a long line of states in one round. A state is marked if every
+    path from it that keeps getting nearer to a stuck state meets only states in which every allowed
+    action may get nearer too.
     """
     chain = induce(mdp, allowed.astype(mdp.probability.dtype))
     distance = distances(chain, stuck)
@@ -59,7 +60,7 @@ def _cannot_avoid(
 
 
 def approaching(mdp: MDP, distance: Int[Array, " S"]) -> Float[Array, "S A"]:
-    """Return each pair's chance of going on to a state of a smaller `distance`, from 0 to S."""
+    """Return each pair's probability of moving to a state whose `distance` (0 to S) is smaller."""
     layout, dtype = mdp.layout, mdp.probability.dtype
     nearer = lookup(distance, layout.next_state) < layout.per_cell(distance[:, None])
 
@@ -71,9 +72,10 @@ def approaching(mdp: MDP, distance: Int[Array, " S"]) -> Float[Array, "S A"]:
 
 
 def best_action(scores: Array, favoured: Int[Array, " S"] | int = 0) -> Int[Array, " S"]:
-    """Return an action with the highest score.
+    """Return an action with the highest score in each state.
 
-    Of a few actions that tie, it is the last up to `favoured`, and otherwise the first.
+    With few actions, a tie goes to the last tied action whose index is at most `favoured`. If there
+    is none, or if there are many actions, it goes to the first.
     """
     if scores.shape[1] > _FEW_ACTIONS:
         return scores.argmax(axis=1).astype(jnp.int32)
@@ -95,8 +97,9 @@ def improved(
 ) -> Int[Array, " S"]:
     """Switch to the greedy action where it gains more than `noise` and the policy still ends.
 
-    Rounding can make a tie look like a gain and close a loop. Such gains are the smallest, so
-    the bar is raised among the trapped states until they are free.
+    Rounding can make a tie look like a gain, and switching may then create a cycle that never
+    terminates. Such gains are the smallest ones, so the threshold is raised in the trapped states
+    until they can terminate again.
     """
 
     def choose(bar: Array) -> Array:
@@ -119,9 +122,9 @@ class Bellman:
     Attributes:
         mdp: The model, with each pair's mean reward worked out.
         allowed: The available actions; at discount 1, only those that keep ending possible.
-        barred: The q of the other actions: -inf, or 0 in a state where none is allowed.
+        barred: The action value given to the other actions: -inf, or 0 if the state allows none.
         first: A policy to start from; at discount 1, one that ends wherever that is possible.
-        leaks: Whether adding a constant to all values can fail to add it to every backup.
+        leaks: False only if adding c to all values adds discount x c to every backup.
         reward_scale: The largest mean absolute reward.
         rounding: A backup's relative error: half an eps for each operation on its longest path.
     """
@@ -135,11 +138,14 @@ class Bellman:
     rounding: Float[Array, ""]
 
     def backup(self, values: Float[Array, " S"]) -> Float[Array, "S A"]:
-        """Return q."""
+        """Return the action values that follow from these state values."""
         return jnp.where(self.allowed, lookahead(self.mdp, values), self.barred[:, None])
 
     def centre(self, change: Float[Array, " S"]) -> tuple[Array, Array]:
-        """Return the part of a change that every later step repeats, and the size of the rest."""
+        """Split a change in the values into a constant shift and the size of the remainder.
+
+        The shift recurs, discounted, in every later backup. It is 0 if the model `leaks`.
+        """
         low, high = change.min(), change.max()
         centre = jnp.where(self.leaks, 0, (low + high) / 2)
         return centre, jnp.maximum(high - centre, centre - low)
@@ -150,7 +156,7 @@ class Bellman:
 
 
 def prepared(mdp: MDP, *, ending: bool) -> Bellman:
-    """Work out once what every backup would need. Only discount 1 needs a policy's `ending`."""
+    """Precompute what every backup needs. Pass `ending` if the discount may be 1."""
     layout, dtype = mdp.layout, mdp.probability.dtype
     sizes = jnp.abs(mdp.pair_reward)
     if mdp.cell_reward is not None:

@@ -1,4 +1,4 @@
-"""The Markov chain that a policy makes of a model."""
+"""The Markov chain that a policy induces in a model, and products with its transition matrix."""
 
 import dataclasses
 import functools
@@ -14,17 +14,19 @@ from jaxoff.data.mdp import MDP
 from jaxoff.runtime import Array, anywhere, lookup, pytree, scatter
 from jaxoff.solvers.backup import ending_probability, row_sums
 
-# A solve's residual, in roundings of its solution: what will do, and what will if progress stalls.
+# Limits on a solve's residual, in units of the solution's rounding error. A solver aims for ENOUGH,
+# and settles for ACCEPTABLE if its progress stalls.
 ENOUGH, ACCEPTABLE = 8, 256
 _HUGE = 2**18
 
 
 @pytree
 class Chain:
-    """The matrix P of going on from state to state, undiscounted, and the mean rewards.
+    """A chain's undiscounted transition matrix P, without terminations, and its mean rewards.
 
-    Each state owns an equal block of the leading rows. `spill` gives the state of the others.
-    `jump @ background` is the part of P that is shared between states.
+    `flow` holds the probability of moving to each `next_state`. Each state owns an equal block of
+    the leading rows, and `spill` gives the state of each later row. `jump @ background` is the
+    low-rank part of P that states share.
     """
 
     next_state: Int[Array, "R K"]
@@ -33,7 +35,8 @@ class Chain:
     jump: Float[Array, "S B"]
     background: Float[Array, "B S"]
     reward: Float[Array, " S"]
-    may_end: Bool[Array, " S"]  # Everywhere, below discount 1.
+    # Whether the episode can end at this step; always so below discount 1.
+    may_end: Bool[Array, " S"]
     discount: Float[Array, ""]
 
 
@@ -63,7 +66,7 @@ def induce(mdp: MDP, policy: Float[Array, "S A"] | Int[Array, " S"]) -> Chain:
 def _chosen_cells(
     mdp: MDP, actions: Int[Array, " S"], weight: Float[Array, "S A"]
 ) -> tuple[Int[Array, "R K"], Float[Array, "R K"]]:
-    """Return the successors and flows of one leading row for each state, and of the spills."""
+    """Return the successors and probabilities of each state's chosen row and all spill rows."""
     layout = mdp.layout
     chosen = jnp.arange(mdp.num_states, dtype=np.int32) * mdp.num_actions + actions
     spills = jnp.arange(weight.size, len(mdp.probability), dtype=np.int32)
@@ -145,10 +148,10 @@ def push(chain: Chain, mass: Float[Array, " S"]) -> Float[Array, " S"]:
 
 
 def repeated(move: Callable[[Chain, Array], Array], chain: Chain) -> Callable[[Array], Array]:
-    """Prepare `pull` or `push` for many uses.
+    """Prepare `pull` or `push` to be applied many times.
 
-    Where few steps were counted on rows of their own, the leading rows only stay in their state,
-    and one for each state will do.
+    A model estimated from few steps keeps each step in a spill row, and its leading rows only hold
+    self-loops. These are then folded into one row for each state.
     """
     size, (rows, width) = len(chain.reward), chain.flow.shape
     head = rows - len(chain.spill)
@@ -166,7 +169,7 @@ def repeated(move: Callable[[Chain, Array], Array], chain: Chain) -> Callable[[A
 
 
 def matrix(chain: Chain, then: Callable[[Array], Array] = lambda x: x) -> Float[Array, "S S"]:
-    """Return P in full, or an entrywise function of it, which then costs no pass of its own."""
+    """Return P as a dense matrix. The elementwise function `then` is applied in the same pass."""
     size, (rows, width) = len(chain.reward), chain.flow.shape
 
     def finished(own: Float[Array, "S S"]) -> Float[Array, "S S"]:
@@ -186,7 +189,10 @@ def matrix(chain: Chain, then: Callable[[Array], Array] = lambda x: x) -> Float[
 
 
 def _shuffled(next_state: Int[Array, "R S"]) -> Bool[Array, ""]:
-    """XLA vectorises a reduction to two results, and not `any`."""
+    """Tell whether any row does not list the states in order.
+
+    This finds a minimum and a maximum together, since XLA vectorises that and not `any`.
+    """
     shift = next_state - jnp.arange(next_state.shape[1], dtype=next_state.dtype)[None]
     zero = np.zeros((), shift.dtype)
     low, high = jax.lax.reduce(

@@ -1,6 +1,6 @@
-"""Computes a quantity of a policy so that a failure is never a number.
+"""Computes quantities of a policy, such as its value, without passing off a failure as a number.
 
-Concrete inputs raise an error that says why, and traced ones give NaN.
+With concrete inputs, a failure raises an error that says why. With traced ones it gives NaN.
 """
 
 import functools
@@ -24,7 +24,8 @@ from jaxoff.solvers.host import DEVICE_STATES
 from jaxoff.solvers.linear.resolvent import MAX_ROUNDING, batch_tile, resolvent
 from jaxoff.solvers.reach import can_end, reachable
 
-# Takes a model and further arguments to a result, and whether it holds from the start.
+# A function of a model and further arguments. It returns a result, and whether that result can be
+# trusted for every start state.
 Quantity = Callable[..., tuple[Any, Bool[Array, ""]]]
 
 
@@ -49,9 +50,10 @@ def computed(
     valid: ArrayLike = np.True_,
     cause: str = "some state's episodes never end, or overflow this float width",
 ) -> Any:
-    """Compile `quantity(mdp, *policies, *rest)`, with the policies checked and as probabilities.
+    """Check the policies, and run `quantity(mdp, *policies, *rest)` on them as probabilities.
 
-    An error gives the reason why the last policy has no value, or if it has one, `cause`.
+    If that fails, the error says why the last policy has no value. If it does have a value, the
+    error's message is `cause`.
     """
     check_model(mdp)
     dtype = mdp.probability.dtype
@@ -69,7 +71,7 @@ def computed(
 def _flagged(
     quantity: Quantity, mdp: MDP, valid: Array, arguments: tuple, *static: object
 ) -> tuple[Any, Bool[Array, ""]]:
-    """Compute a quantity of checked arguments: NaN, gradient included, where it fails."""
+    """Compute a quantity of checked arguments. Where it fails, it and its gradient are NaN."""
     cells, compute = mdp.probability.size, _compiled(quantity, static)
     return tiled(compute, cells, batch_tile(mdp.num_states, cells), mdp, valid, arguments)
 
@@ -88,7 +90,7 @@ def _compiled(quantity: Quantity, static: tuple) -> Quantity:
 
 
 def solved_values(chain: Chain, horizon: int | None) -> tuple[Array, Bool[Array, " S"]]:
-    """Return the values and which of them can be trusted. The others are finite, and no more."""
+    """Return the state values, and which can be trusted. The rest are finite but meaningless."""
     if horizon is None:
         inverse = resolvent(chain, once=True)
         values, trusted = inverse.apply(chain.reward), inverse.trusted
@@ -99,12 +101,12 @@ def solved_values(chain: Chain, horizon: int | None) -> tuple[Array, Bool[Array,
 
 
 def from_start(mdp: MDP, trusted: Bool[Array, " S"]) -> Bool[Array, ""]:
-    """Tell whether every possible start is trusted."""
+    """Tell whether `trusted` holds in every state in which an episode can start."""
     return (trusted | (mdp.initial == 0)).all()
 
 
 def start_value(mdp: MDP, policy: Array, horizon: int | None) -> tuple[Array, Array]:
-    """The `Quantity` behind `value`."""
+    """Return the value from the start distribution, and whether it can be trusted."""
     values, trusted = solved_values(induce(mdp, policy), horizon)
     return (mdp.initial * values).sum(), from_start(mdp, trusted)
 
@@ -119,7 +121,7 @@ def traps(mdp: MDP, policy: Array) -> Bool[Array, " S"]:
 
 @kernel()
 def _lengths(mdp: MDP, policy: Array) -> tuple[Array, Bool[Array, ""]]:
-    """Return each state's expected discounted episode length, and whether the starts' are short."""
+    """Return each state's expected discounted episode length, and if the starts can be trusted."""
     mdp = on_device(mdp)
     inverse = resolvent(induce(mdp, policy))
     return inverse.apply(jnp.ones_like(mdp.initial)), from_start(mdp, inverse.trusted)

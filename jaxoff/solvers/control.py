@@ -96,7 +96,7 @@ def _solve(model: MDP, tolerance: Array | None, *, thorough: bool) -> Solution:
 def _certify(
     bellman: Bellman, end: IterationState, backup: Float[Array, "S A"], tolerance: Array | None
 ) -> Solution:
-    """Bound the error of the values that a search ended with, given the charged ones' backup."""
+    """Bound the error of the final values, given the backup of `values - cost * lengths`."""
     mdp, allowed = bellman.mdp, bellman.allowed
     discounted, charged = mdp.discount < 1, end.values - end.cost * end.lengths
     q = backup - end.cost * allowed.any(axis=1, keepdims=True)
@@ -108,7 +108,8 @@ def _certify(
     values = jnp.where(discounted, q.max(axis=1) + mdp.discount * length * centre, end.values)
     scale = bellman.scale(jnp.maximum(jnp.abs(values), jnp.abs(charged)))
     floor = (bellman.rounding * scale + end.cost) * length
-    # At discount 1, a gain left over beyond the evaluation's error is a loop that pays for ever.
+    # At discount 1, a remaining gain above the evaluation's error means that some cycle pays reward
+    # for ever.
     solvable = allowed.any(axis=1) | mdp.terminal
     bounded = (discounted | (rest <= floor)) & jnp.isfinite(rest + floor)
     bounded &= from_start(mdp, solvable) & jnp.isfinite(values).all()
@@ -122,7 +123,7 @@ def _certify(
 
 @jax.custom_jvp
 def _envelope(mdp: MDP, policy: Array, values: Array) -> Array:
-    """Return `values`, which move with the model as the optimal policy's own values do."""
+    """Return `values`, with the derivative of the optimal policy's values (envelope theorem)."""
     return values
 
 

@@ -1,4 +1,4 @@
-"""Finite horizons: the one recursion over their steps."""
+"""Finite horizons: the recursion over their steps, and the range that a return can have."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -17,10 +17,10 @@ T = TypeVar("T")
 def recur(
     step: Callable[[T, Int[Array, ""]], tuple[T, Any]], start: T, horizon: int
 ) -> tuple[T, Any]:
-    """Apply `step(carry, steps done)` once for each step, and stack its second results.
+    """Apply `step(carry, steps done)` `horizon` times; return the last carry and all outputs.
 
-    A derivative keeps each step's carry and computes the rest again, so its memory follows the
-    states and not the cells.
+    As in `jax.lax.scan`, `step` returns a new carry and an output. Differentiation stores only each
+    step's carry and recomputes the rest, so its memory grows with the states and not the cells.
     """
     return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, jnp.arange(horizon))
 

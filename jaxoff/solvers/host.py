@@ -1,7 +1,8 @@
-"""Hands a large chain to SciPy, for the two jobs whose cost on a device grows with its length.
+"""Solves and searches large chains with SciPy, on the host.
 
-An array operation moves information by one step of a chain, so a line of S states takes S of
-them. Sparse elimination and graph search need no such rounds, but have no fixed shapes.
+One array operation moves information by one step of a chain, so a line of S states needs S
+operations on a device. Sparse elimination and graph search avoid that cost, but JAX cannot compile
+them because their shapes are not fixed.
 """
 
 from collections.abc import Callable, Iterator
@@ -46,14 +47,14 @@ def solve(
 def distances(
     chain: Chain, marked: Bool[Array, " S"], needed: Bool[Array, ""], *, forward: bool
 ) -> Int[Array, " S"]:
-    """Count the fewest moves to a marked state, or `forward` from one. S stands for no way."""
+    """Count the fewest moves to a marked state, or `forward` from one. S means unreachable."""
 
     def prepare(links: tuple) -> Callable[[np.ndarray], np.ndarray]:
         from scipy import sparse
         from scipy.sparse.csgraph import dijkstra
 
         own, jump, laws = (sparse.csr_array(x > 0, dtype=float) for x in _matrices(links))
-        # A background law is one more node, half a move from each side.
+        # Each background distribution becomes an extra node, with edges of length 1/2 in and out.
         graph = sparse.block_array([[own, jump / 2], [laws / 2, None]], format="csr")
 
         def search(marked: np.ndarray) -> np.ndarray:
@@ -89,7 +90,7 @@ def _call(
     needed: Bool[Array, ""],
     dtype: np.dtype,
 ) -> Array:
-    """Compute `prepare(shared)(vector)` in NumPy. A batch prepares each distinct `shared` once."""
+    """Compute `prepare(shared)(vector)` in NumPy. A batch that shares `shared` prepares it once."""
     leaves, tree = jax.tree.flatten((shared, vector))
     # The callback's thread does not share `jax.enable_x64`, so floats travel as 32-bit words.
     dtypes, ranks = [x.dtype for x in leaves], [x.ndim for x in leaves]
@@ -165,7 +166,7 @@ class _System:
         return np.full_like(rhs, np.nan)
 
     def _refined(self, precondition: Callable, rhs: np.ndarray) -> tuple[np.ndarray, float]:
-        """Correct a solution until that gains little; also return its residual in roundings."""
+        """Refine a solution until progress stalls; also return its residual in rounding errors."""
         from scipy.sparse.linalg import LinearOperator, gcrotmk
 
         def size(x: np.ndarray) -> float:
@@ -200,7 +201,8 @@ def _preconditioners(matrix: Any) -> Iterator[Callable[[np.ndarray], np.ndarray]
         for dropped, fill in _INCOMPLETE:
             yield from _factors(spilu, matrix, drop_tol=dropped, fill_factor=fill)
     yield from _factors(splu, matrix)
-    # If a way out was lost to rounding, this gives its states lengths that are then refused.
+    # Rounding can erase a tiny chance of ending, which makes the matrix singular. This shift gives
+    # those states huge episode lengths, which the caller then refuses.
     yield from _factors(splu, matrix + 2 * np.finfo(float).eps * sparse.eye_array(size))
 
 

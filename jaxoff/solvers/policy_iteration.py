@@ -14,33 +14,35 @@ from jaxoff.solvers.linear.resolvent import is_direct, is_short, resolvent
 from jaxoff.solvers.reach import distances
 
 _COST_RATIO = 16
-_NEGLIGIBLE = 2**-10  # A gain of this share of the cost waits until the cost has been lowered.
+# A gain below this share of the step cost is ignored until that cost has been lowered.
+_NEGLIGIBLE = 2**-10
 _LOOKAHEAD = 32  # On a large model, this many backups cost less than one evaluation.
-_PLAIN_ROUNDS = 2  # These settle what is local, before any leap.
-_FAR = 32  # With no state further than this from a change, plain rounds spread it soon enough.
-_BURSTS, _SWEEPS = 8, 4  # Each backup is followed by sweeps, in bursts.
+_PLAIN_ROUNDS = 2  # This many ordinary rounds run before the first leap; see `_accelerated`.
+_FAR = 32  # No leap is tried if every state is within this many moves of a changed action.
+_BURSTS, _SWEEPS = 8, 4  # Each backup is followed by bursts of evaluation sweeps.
 _ROUNDS_PER_DIGIT = 4
 
 
 class IterationState(NamedTuple):
-    """Policy iteration's state.
+    """The state of policy iteration between two rounds.
 
-    At discount 1, the least gain can tempt it into episodes too long to evaluate. So each step is
-    charged a `cost`, which is lowered only when nothing is left to gain, down to rounding level.
+    At discount 1, a tiny gain can lead to a policy whose episodes are too long to evaluate
+    accurately. So each step is charged a `cost`. Whenever no improvement remains, the cost is
+    lowered, until it reaches rounding level.
     """
 
     policy: Array
     values: Array
     lengths: Array  # Expected episode lengths at discount 1, and 0 below it.
     cost: Array
-    record: Array  # The highest charged value that each state has had.
+    record: Array  # The highest value, net of the step cost, that each state has had.
     radius: Array  # How many moves from a change the next leap may reach.
     count: Array
     going: Array
 
 
 def initial_state(bellman: Bellman, values: Float[Array, " S"]) -> IterationState:
-    """Return the state of a search that has these values, and has not begun."""
+    """Return the state before the first round, starting from these values."""
     cost = jnp.where(bellman.mdp.discount < 1, 0, bellman.reward_scale / _COST_RATIO**2)
     return IterationState(
         policy=bellman.first,
@@ -85,7 +87,7 @@ def _improve(bellman: Bellman, old: IterationState) -> IterationState:
     def cheaper(cost: Array) -> Array:
         return jnp.where(cost > _COST_RATIO * eps * bellman.scale(values), cost / _COST_RATIO, cost)
 
-    # Switches that raised nothing were rounding error, and could go round in circles.
+    # If no value rose, the last switches came from rounding error and could cycle for ever.
     rising = (values - old.cost * lengths > old.record + noise).any()
     policy, cost = jax.lax.while_loop(
         lambda c: (c[0] == old.policy).all() & (cheaper(c[1]) < c[1]),
@@ -113,7 +115,7 @@ def _improve(bellman: Bellman, old: IterationState) -> IterationState:
 def _evaluated(
     bellman: Bellman, chain: Chain, *, slow: bool = False
 ) -> tuple[Float[Array, " S"], Float[Array, " S"], Bool[Array, " S"]]:
-    """Return a policy's values, its episode lengths at discount 1, and where they are sound."""
+    """Return a policy's values, its episode lengths at discount 1, and where both are reliable."""
     inverse, live = resolvent(chain, slow=slow), bellman.allowed.any(axis=1)
     counted = live & (chain.discount >= 1)
     values, lengths = jax.vmap(inverse.apply)(jnp.stack([chain.reward * live, counted]))
@@ -129,10 +131,11 @@ def _accelerated(
     cost: Float[Array, ""],
     noise: Float[Array, ""],
 ) -> tuple[Int[Array, " S"], Int[Array, ""]]:
-    """Improve further on the `greedy` policy, and return the radius of the next leap too.
+    """Improve further on the `greedy` policy, and also return the radius of the next leap.
 
-    A round carries the news of a reward one move further, so a line of S states would take S
-    rounds. Here a leap carries it far, and some backups then carry it on.
+    One round of policy iteration propagates a reward by one move, so a line of S states would take
+    S rounds. A *leap* avoids that: it evaluates a trial policy in which all states within a radius
+    head for the states whose action just changed. Some ordinary backups then follow.
     """
     mdp, live = bellman.mdp, bellman.allowed.any(axis=1)
     changed = going & (old.count >= _PLAIN_ROUNDS) & (greedy != old.policy)
@@ -161,7 +164,7 @@ def _accelerated(
 def _towards_changes(
     bellman: Bellman, old: IterationState, greedy: Int[Array, " S"], distance: Int[Array, " S"]
 ) -> Int[Array, " S"]:
-    """Return the `greedy` policy, with the states near a change heading for it."""
+    """Return the `greedy` policy, except that states near a changed action head for it."""
     mdp = bellman.mdp
     progress = jnp.where(bellman.allowed, approaching(mdp, distance), 0)
     heads = (distance <= old.radius) & (progress.max(axis=1) > chosen(progress, greedy))
@@ -170,7 +173,7 @@ def _towards_changes(
 
 
 def _downstream(before: Chain, after: Chain, changed: Bool[Array, " S"]) -> Bool[Array, " S"]:
-    """Mark the states to which a change sends more visits. Its gain comes from them."""
+    """Mark the states that the changed actions lead to more often, which is where they gain."""
     mass = changed.astype(before.flow.dtype)
     shift = resolvent(before, slow=True).apply_transposed(push(after, mass) - push(before, mass))
     return shift > jnp.finfo(mass.dtype).eps ** 0.5 * jnp.abs(shift).max()
@@ -179,10 +182,11 @@ def _downstream(before: Chain, after: Chain, changed: Bool[Array, " S"]) -> Bool
 def modified_policy_iteration(
     bellman: Bellman, tolerance: Array | None
 ) -> tuple[Float[Array, " S"], Float[Array, "S A"], Bool[Array, ""]]:
-    """Return values, their backup, and whether it meets the tolerance. It idles at discount 1.
+    """Return values, their backup, and whether they meet the tolerance.
 
-    It has the rounds that sweeps need to cross a square grid of as many states, and more for each
-    digit that it gains. A longer model is better left to policy iteration.
+    It does nothing at discount 1. It is allowed as many rounds as its sweeps need to cross a square
+    grid with this many states, and more for each digit of accuracy that it gains. Models with
+    longer paths are better left to `policy_iteration`.
     """
     mdp = bellman.mdp
     rounds = 16 + mdp.num_states**0.5 / 16
@@ -213,10 +217,10 @@ def modified_policy_iteration(
 
 
 def _greedy(q: Float[Array, "S A"], count: Array) -> Int[Array, " S"]:
-    """Break ties differently from state to state and from round to round.
+    """Return a greedy policy that breaks ties differently in each state and round.
 
-    Where no reward has been felt yet, all actions tie. If every state took the same one, sweeps
-    would carry news of a reward in one direction only.
+    In states that no reward has propagated to yet, all actions tie. If they all took the same
+    action, sweeps would propagate rewards in one direction only.
     """
     states, actions = q.shape
     mixed = (jnp.arange(states, dtype=jnp.uint32) + count * 7919) * np.uint32(0x9E3779B1)

@@ -1,4 +1,4 @@
-"""Which states of a chain lead to which, and from which an episode ends."""
+"""Reachability in a chain: which states lead to which, and from which an episode can end."""
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ def distances(
 ) -> Int[Array, " S"]:
     """Count the fewest moves from each state to a marked one, or `forward` from a marked one.
 
-    S stands for no way, or none within `moves`.
+    The result is S where there is no path, or none of at most `moves` moves.
     """
     chain, size, move = jax.lax.stop_gradient(chain), len(marked), push if forward else pull
     moves = size if moves is None else moves

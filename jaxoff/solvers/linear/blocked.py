@@ -39,7 +39,7 @@ def _eliminate(matrix: Array, rhs: Array, width: int) -> Array:
 
 
 def _inverse(matrix: Float[Array, "W W"]) -> Float[Array, "W W"]:
-    """Gauss-Jordan elimination in place, a grain of pivots at a time."""
+    """Invert by Gauss-Jordan elimination in place, taking `_GRAIN` pivots at a time."""
     if len(matrix) == _GRAIN:
         return small.inverse(matrix)
 

@@ -69,7 +69,7 @@ def _backward(lu: Float[Array, "S S"], rows: Float[Array, "M S"]) -> Float[Array
 
 
 def _in_turn(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Make `vmap` loop over matrices, and join the right-hand sides of a shared one."""
+    """Make `vmap` loop over a batch of matrices, or solve all at once if they share one matrix."""
     wrapped = jax.custom_batching.custom_vmap(function)
 
     @wrapped.def_vmap

@@ -46,7 +46,7 @@ def max_norm(x: Float[Array, " S"]) -> Float[Array, ""]:
 
 
 def sum_norm(x: Float[Array, " S"]) -> Float[Array, ""]:
-    """Return the norm in which its transpose never does."""
+    """Return the norm in which a transposed transition matrix never lengthens a vector."""
     return jnp.abs(x).sum()
 
 
@@ -79,7 +79,7 @@ def solve(
         better = jnp.isfinite(residual).all() & (norm(residual) < norm(old.residual))
         x, residual = jnp.where(better, x, old.solution), jnp.where(better, residual, old.residual)
         gained = norm(residual) < norm(old.residual) / 4
-        # Long rows round by more than is `ENOUGH`, and no sweep can help that.
+        # The rounding error of long rows can exceed `ENOUGH`, and more sweeps would not reduce it.
         again, settled = settled & gained, settled & (norm(residual) <= allowed(x, ACCEPTABLE))
         slow = ~gained & ~settled & (norm(residual) > allowed(x, ENOUGH)) & (old.budget < budget)
 
@@ -103,10 +103,11 @@ def solve(
 def _bicgstab(
     system: Operator, diagonal: Array, turn: _Turn, tolerance: float
 ) -> tuple[Array, Array]:
-    """Improve on a turn's solution; also tell whether the residual, as tracked, met its goal."""
+    """Run BiCGSTAB from a turn's solution; also tell if its tracked residual met the goal."""
     first, dtype = (turn.residual**2).sum(), turn.residual.dtype
     eps_squared = jnp.finfo(dtype).eps ** 2
-    # Sparse residuals are soon orthogonal to the usual shadow vector, which is the first one.
+    # The usual shadow vector is the first residual, but sparse residuals soon become orthogonal to
+    # it.
     shadow = 0.5 + (jnp.arange(len(turn.residual), dtype=dtype) * 0.6180339887498949) % 1
 
     # Sums of squares are the cheapest norm. The turn checks the result in the right one.

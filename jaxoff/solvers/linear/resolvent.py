@@ -27,11 +27,11 @@ class Resolvent(NamedTuple):
     """The inverse G of I - discount x P.
 
     Attributes:
-        apply: Takes rewards to values: G b.
-        apply_transposed: Takes starts to visits.
+        apply: Maps rewards b to state values G b.
+        apply_transposed: Maps a start distribution to the states' discounted occupancies.
         ends: The states from which episodes end with probability 1. The others are solved as if
             they ended at once.
-        trusted: Those of them whose episodes are short enough for the dtype.
+        trusted: Those of `ends` whose episodes are short enough to solve accurately in the dtype.
     """
 
     apply: Callable[[Array], Array]
@@ -57,7 +57,7 @@ def batch_tile(num_states: int, num_cells: int) -> int:
 
 
 def _in_blocks(num_states: int, num_cells: int) -> bool:
-    """On a sparse model, a faster elimination would not repay its compilation."""
+    """Tell whether to use block elimination, which repays its compilation only on dense models."""
     middling = tuning().small_system < num_states <= tuning().blocked_system
     return middling and 2 * num_cells >= num_states**2
 
@@ -67,8 +67,9 @@ def resolvent(
 ) -> Resolvent:
     """Prepare to solve with a chain: by LU if it is small or dense, and iteratively otherwise.
 
-    With `once`, it may keep no factors, and leave a residual above rounding level. A chain that
-    is known to be `slow` is spared the iteration, which would only give way to `eliminated`.
+    Pass `once` if there will be a single solve: the factors may then not be stored, and the
+    residual may be above rounding level. Pass `slow` if the chain is known to mix slowly, to skip
+    the iteration and go straight to `eliminated`.
     """
     ends, dtype = surely_ends(chain), chain.flow.dtype
     discount = jnp.where(ends, chain.discount, 0)
@@ -173,7 +174,7 @@ def _iterative(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Ca
 
 
 def patience(num_states: int) -> int:
-    """Return the budget of an iteration that `eliminated` follows."""
+    """Return how many steps an iterative solve may take before `eliminated` takes over."""
     return _DENSE_PATIENCE if num_states <= host.DEVICE_STATES else tuning().sparse_patience
 
 
@@ -185,7 +186,7 @@ def eliminated(
     *,
     transposed: bool = False,
 ) -> Float[Array, " S"]:
-    """Keep a solution that was `found`, or else solve by elimination, whatever the mixing.
+    """Return `found`, or if it is NaN, solve by elimination, which works however slow the mixing.
 
     Of a batch, only the chains that need it are eliminated, and one at a time.
     """

@@ -54,7 +54,7 @@ def _eliminate(_: tuple, matrix: Float[Array, "S S D"]) -> tuple[Array, Array]:
         row, unit = _at(matrix, k), _unit(k, size)
         return (_at(matrix, k, 1) - unit) * (1 / _at(row, k))[None], row + unit
 
-    # The pivots ride in the carry, so that the update is in place and recomputes nothing.
+    # The pivots are part of the carry, so that the update is in place and recomputes nothing.
     def eliminate(carry: tuple[Array, Array, Array], k: Array) -> tuple[tuple, Array]:
         matrix, step, row = carry
         matrix -= step[:, None] * row[None]
