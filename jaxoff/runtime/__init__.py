@@ -1,62 +1,9 @@
 """Helpers for working with JAX, which know nothing about decision processes.
 
-The ones that most modules use can be imported from here.
+The ones that most modules use are listed in ``__init__.pyi``, and can be imported from here. They
+load on first use, so that the command line can import `interrupts` without importing JAX.
 """
 
-from jaxoff.runtime.arrays import (
-    Array,
-    ArrayLike,
-    Reduction,
-    anywhere,
-    as_array,
-    bisect,
-    cast,
-    concrete,
-    divide,
-    fetched,
-    fresh,
-    lookup,
-    namespace,
-    possible,
-    pytree,
-    run_heads,
-    run_starts,
-    scatter,
-    sort_order,
-    stable_order,
-)
-from jaxoff.runtime.kernels import kernel, local_devices, on_cpu, promoting, workflow_settings
-from jaxoff.runtime.pool import Job, in_parallel, inheriting, num_cores, threads
+import lazy_loader
 
-__all__ = [
-    "Array",
-    "ArrayLike",
-    "Job",
-    "Reduction",
-    "anywhere",
-    "as_array",
-    "bisect",
-    "cast",
-    "concrete",
-    "divide",
-    "fetched",
-    "fresh",
-    "in_parallel",
-    "inheriting",
-    "kernel",
-    "local_devices",
-    "lookup",
-    "namespace",
-    "num_cores",
-    "on_cpu",
-    "possible",
-    "promoting",
-    "pytree",
-    "run_heads",
-    "run_starts",
-    "scatter",
-    "sort_order",
-    "stable_order",
-    "threads",
-    "workflow_settings",
-]
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
