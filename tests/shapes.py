@@ -41,19 +41,34 @@ def checked(function):
     tests = {name: test for name, hint in hints if (test := _test(hint, records=name == "return"))}
     if not tests:
         return function
-    signature = inspect.signature(function)
+    signature, seen = inspect.signature(function), set()
 
     @functools.wraps(function)
     def call(*args, **kwargs):
         result = function(*args, **kwargs)
         values = signature.bind(*args, **kwargs).arguments | {"return": result}
-        with jaxtyping.jaxtyped("context"):
-            for name, test in tests.items():
-                if name in values and not _passes(test, values[name], signature, name):
-                    _report(function, name, {x: values[x] for x in values if x in tests})
+        values = {name: values[name] for name in tests if name in values}
+        # Most calls repeat the shapes of an earlier one, and need no second check.
+        if (key := _shapes(values)) not in seen:
+            with jaxtyping.jaxtyped("context"):
+                for name, value in values.items():
+                    if not _passes(tests[name], value, signature, name):
+                        _report(function, name, values)
+            seen.add(key)
         return result
 
     return call
+
+
+def _shapes(x):
+    """Return a hashable summary of the shapes and dtypes in a value."""
+    if hasattr(x, "dtype") and hasattr(x, "shape"):
+        return x.dtype, x.shape
+    if isinstance(x, dict):
+        return tuple([(name, _shapes(part)) for name, part in x.items()])
+    if isinstance(x, tuple | list):
+        return type(x), len(x), *map(_shapes, x[:32])  # A longer one is a list of labels.
+    return (type(x), _shapes(vars(x))) if dataclasses.is_dataclass(x) else type(x)
 
 
 def _in_order(hints):
@@ -106,7 +121,8 @@ def _test(hint, *, records, batched=False):
         return lambda x: any(test(x) for test in either)
     if origin is tuple and ... not in options:
         return lambda xs: (
-            len(xs) == len(parts)
+            isinstance(xs, collections.abc.Sized)
+            and len(xs) == len(parts)
             and all(part(x) for part, x in zip(parts, xs, strict=True) if part)
         )
     if origin in (tuple, list, collections.abc.Sequence):

@@ -69,17 +69,9 @@ def pairwise(
     """
     available, dtype = _read_counts(counts)
     question = ask(
-        available,
-        dtype,
-        policy,
-        discount,
-        reward_range,
-        return_range,
-        confidence,
-        horizon,
-        initial,
-        num_pairs,
-    )
+        available, dtype, policy, discount, reward_range, return_range, confidence,
+        horizon=horizon, initial=initial, num_pairs=num_pairs,
+    )  # fmt: skip
     valid = counts_in_range(counts, question)
     return parts.intersect(parts.pairwise_part(counts, question, _limit(max_iterations)), valid)
 
@@ -117,17 +109,9 @@ def joint(
     check_counts(pilot)
     available, dtype = _read_counts(rest)
     question = ask(
-        available,
-        dtype,
-        policy,
-        discount,
-        reward_range,
-        return_range,
-        confidence,
-        None,
-        initial,
-        num_pairs,
-    )
+        available, dtype, policy, discount, reward_range, return_range, confidence,
+        horizon=None, initial=initial, num_pairs=num_pairs,
+    )  # fmt: skip
     share = checks.scalar("pilot_share", pilot_share, 0, 1, "()")
     counts = merge(pilot, rest, capacity=capacity), pilot, rest
     valid = (share > 0) & counts_in_range(counts[0], question)
@@ -208,17 +192,9 @@ def intersection(
     check_key(key)
     available, dtype = _read_episodes(episodes)
     question = ask(
-        available,
-        dtype,
-        policy,
-        discount,
-        reward_range,
-        return_range,
-        confidence,
-        horizon,
-        initial,
-        num_pairs,
-    )
+        available, dtype, policy, discount, reward_range, return_range, confidence,
+        horizon=horizon, initial=initial, num_pairs=num_pairs,
+    )  # fmt: skip
     valid = episodes_in_range(episodes, question)
     bets = episodes.behavior_probability is not None and initial is None
     found, fits = parts.all_parts(key, episodes, question, bets, discount_stops, capacity)

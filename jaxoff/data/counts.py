@@ -125,7 +125,7 @@ class Counts:
         """The number of each pair's steps, including stopped and censored ones."""
         return self.outcomes + self.stopped.count + self.censored.count
 
-    def to_dense(self) -> Real[Array, "S A S"]:
+    def to_dense(self) -> Real[Array, "*batch S A S"]:
         """Return the transition counts. Stopped and censored steps have no successor to count."""
         return self.layout.to_dense(self.cells.count)
 

@@ -72,7 +72,7 @@ class Episodes:
         return self.state.shape[-1]
 
     @property
-    def lengths(self) -> Int[Array, " N"]:
+    def lengths(self) -> Int[Array, "*batch N"]:
         """The number of steps in each episode. One that starts in a terminal state has none."""
         return self.boundaries[..., 1:] - self.boundaries[..., :-1]
 

@@ -89,7 +89,7 @@ class Layout:
             flat = xp.concatenate([flat, lookup(flat, self.spill)])
         return flat[:, None]
 
-    def to_dense(self, x: Shaped[Array, "R K"]) -> Shaped[Array, "S A S"]:
+    def to_dense(self, x: Shaped[Array, "*batch R K"]) -> Shaped[Array, "*batch S A S"]:
         """Sum over the cells of each (state, action, successor)."""
         if x.ndim > 2:
             return jax.vmap(Layout.to_dense)(self, x)

@@ -161,12 +161,12 @@ class MDP:
         return self.layout.num_actions
 
     @property
-    def available(self) -> Bool[Array, "S A"]:
+    def available(self) -> Bool[Array, "*batch S A"]:
         """The actions of each state."""
         return self.layout.available
 
     @property
-    def terminal(self) -> Bool[Array, " S"]:
+    def terminal(self) -> Bool[Array, "*batch S"]:
         """The states that have no action. Their value is 0."""
         return ~self.available.any(axis=-1)
 
@@ -177,7 +177,7 @@ class MDP:
             return self.pair_reward
         return self.pair_reward + self.layout.per_pair(self.probability * self.cell_reward)
 
-    def to_dense(self) -> Float[Array, "S A S"]:
+    def to_dense(self) -> Float[Array, "*batch S A S"]:
         """Return the transition table, terminating transitions included."""
         if self.probability.ndim > 2:
             return jax.vmap(MDP.to_dense)(self)

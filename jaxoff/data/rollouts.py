@@ -18,16 +18,16 @@ Autoreset: TypeAlias = Literal["same_step", "next_step"]
 class Links(NamedTuple):
     """For each row: its next state (or -1), whether it starts an episode, and if it is a step."""
 
-    next_state: Int[Array, "T *B"]
-    first: Bool[Array, "T *B"]
-    real: Bool[Array, "T *B"]
+    next_state: Int[Array, " T *B"]
+    first: Bool[Array, " T *B"]
+    real: Bool[Array, " T *B"]
 
 
 def link(
-    state: Int[Array, "T *B"],
-    ended: Bool[Array, "T *B"],
+    state: Int[Array, " T *B"],
+    ended: Bool[Array, " T *B"],
     last_state: Int[Array, "*B"] | None,
-    final_state: Int[Array, "T *B"] | None,
+    final_state: Int[Array, " T *B"] | None,
     fresh: ArrayLike,
     autoreset: Autoreset,
 ) -> Links:

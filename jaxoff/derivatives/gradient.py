@@ -53,7 +53,7 @@ class TransitionGradient:
     successors: Float[Array, "J S"]
     cells: Float[Array, "R K"]
 
-    def to_dense(self) -> Float[Array, "S A S"]:
+    def to_dense(self) -> Float[Array, "*batch S A S"]:
         """Write out every entry. Outcomes that share a successor grow in proportion."""
         if self.cells.ndim > 2:
             return jax.vmap(TransitionGradient.to_dense)(self)

@@ -114,7 +114,7 @@ def from_rollout(
     return dataclasses.replace(assemble(rows), unused=unused)
 
 
-def _check_axes(state: Any, final_state: Any, ended: Bool[np.ndarray, "T B"]) -> None:
+def _check_axes(state: Any, final_state: Any, ended: Bool[np.ndarray, " T *B"]) -> None:
     """Refuse [B, T] arrays. gymnax's final observation is the next one wherever nothing ends."""
     now, then = (components("state", x, ended.shape) for x in (state, final_state))
 
@@ -129,7 +129,7 @@ def _check_axes(state: Any, final_state: Any, ended: Bool[np.ndarray, "T B"]) ->
 
 
 def _rollout_states(
-    state: Any, last_state: Any, final_state: Any, ended: Bool[np.ndarray, "T B"]
+    state: Any, last_state: Any, final_state: Any, ended: Bool[np.ndarray, " T *B"]
 ) -> tuple[list[Any], Any]:
     """Code the three kinds of observation together, each in its own shape."""
     groups: dict[str, list[np.ndarray]] = {"state": components("state", state, ended.shape)}

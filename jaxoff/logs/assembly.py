@@ -159,7 +159,7 @@ def _check_steps(rows: RawRows, first: Bool[np.ndarray, " T"]) -> Bool[np.ndarra
 
 def _without_padding(
     rows: RawRows, first: Bool[np.ndarray, " T"], ordered: bool
-) -> tuple[RawRows, Bool[np.ndarray, " T"], int]:
+) -> tuple[RawRows, Bool[np.ndarray, " U"], int]:
     """Drop the rows that pad an episode after its termination, and count them."""
     padding = 0
     if rows.terminated is not None and (rows.terminated[:-1] & ~first[1:]).any():

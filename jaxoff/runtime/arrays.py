@@ -143,7 +143,7 @@ def sort_order(
     return stable_order(packed)
 
 
-def stable_order(keys: Int[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
+def stable_order(keys: Integer[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:
     """Return the order that sorts integers and keeps equal ones as they came."""
     if (keys[1:] >= keys[:-1]).all():
         return np.arange(len(keys))

@@ -3,7 +3,7 @@
 from typing import Any
 
 import numpy as np
-from jaxtyping import Int, Shaped
+from jaxtyping import Int, Integer, Shaped
 
 from jaxoff.runtime.arrays import run_starts, stable_order
 
@@ -43,7 +43,9 @@ def distinct(values: Shaped[np.ndarray, " T"]) -> tuple[np.ndarray, Int[np.ndarr
     return _by_hashing(values) if few else _by_sorting(values)
 
 
-def _by_table(values: Int[np.ndarray, " T"], low: Any, span: int) -> tuple[np.ndarray, np.ndarray]:
+def _by_table(
+    values: Integer[np.ndarray, " T"], low: Any, span: int
+) -> tuple[np.ndarray, np.ndarray]:
     def offsets(block: slice) -> np.ndarray:
         return np.subtract(values[block], low, dtype=np.intp, casting="unsafe")
 
@@ -60,7 +62,7 @@ def _by_table(values: Int[np.ndarray, " T"], low: Any, span: int) -> tuple[np.nd
     return found, codes
 
 
-def _by_hashing(values: Int[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
+def _by_hashing(values: Integer[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
     """Look values up in a Fibonacci hash table, and use binary search only after a collision."""
     found = np.sort(values)
     found = found[run_starts(found)]
@@ -80,7 +82,7 @@ def _by_hashing(values: Int[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
     return found, codes
 
 
-def _by_sorting(values: Int[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
+def _by_sorting(values: Integer[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarray]:
     order = stable_order(values)
     ordered = values[order]
     starts = run_starts(ordered)

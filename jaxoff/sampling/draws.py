@@ -106,7 +106,7 @@ def _until_accepted(
     return draws.reshape(width, batch)
 
 
-def _invert(uniform: Array, trials: Array, chance: Array) -> Int[Array, "W D"]:
+def _invert(uniform: Float[Array, "*N"], trials: Array, chance: Array) -> Int[Array, "*N"]:
     """Draw by inversion: count the k with P(X > k) above `uniform`.
 
     Working with the upper tail keeps the probability of rare successes accurate.

@@ -81,15 +81,7 @@ def resolvent(
         direct = is_direct(len(ends), chain.flow.size)
     fixed_chain, fixed_discount = jax.lax.stop_gradient((chain, discount))
     unstored = once and _in_blocks(len(ends), chain.flow.size)
-    method = (
-        _without_stored_factors
-        if unstored
-        else _factorised
-        if direct
-        else _slow
-        if slow
-        else _iterative
-    )
+    method = _unstored if unstored else _factorised if direct else _slow if slow else _iterative
     forward, backward = method(fixed_chain, fixed_discount)
 
     def apply(rhs: Float[Array, " S"]) -> Float[Array, " S"]:
@@ -128,10 +120,8 @@ def _factorised(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, C
     )
 
 
-def _without_stored_factors(
-    chain: Chain, discount: Float[Array, " S"]
-) -> tuple[Callable, Callable]:
-    """Solve one system by LU, and a batch of them by blocks."""
+def _unstored(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
+    """Keep no factors: solve each single system by LU, and each batch by block elimination."""
 
     def solver(transposed: bool) -> Callable:
         def alone(parts: tuple[Chain, Array], rhs: Array) -> Array:
