@@ -3,13 +3,18 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: study test lint benchmark calibration experiments notebooks docs
+.PHONY: study test statistics lint benchmark calibration experiments notebooks docs
 
 study: $(VENV)/.core
 	$(BIN)/jaxoff study $(ARGS)
 
 test: $(VENV)/.test
-	$(BIN)/pytest -n auto --maxprocesses 4 $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
+
+# The slow checks of coverage and of the samplers' laws, and the calibration suite's quick slice.
+statistics: $(VENV)/.test
+	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
+	$(BIN)/python -m experiments.calibration --quick
 
 lint: $(VENV)/.lint $(VENV)/.test
 	$(BIN)/ruff check .

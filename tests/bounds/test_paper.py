@@ -24,6 +24,7 @@ def typical_counts(behavior, num_episodes):
     return jo.Counts(REF.layout, *tallies, tallies[1].count.sum() * (np.arange(5) == 0), np.True_)
 
 
+@pytest.mark.slow
 def test_pessimism_is_safe_and_both_kinds_of_control_converge():
     methods = [jo.methods.optimal(), jo.methods.pessimistic(reward_range=(0, 1))]
     result = jo.study(

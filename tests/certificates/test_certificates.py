@@ -34,6 +34,7 @@ def episode(rewards, kind="terminated"):
 
 
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+@pytest.mark.slow
 def test_half_confidence_covers_the_breaking_cases(case):
     logs, held = simulate(case, 24), []
     for index in range(24):
@@ -66,6 +67,7 @@ def test_the_report_is_the_intersection_with_the_risk_shared(x64):
     assert joint[1] - joint[0] < 0.9 * (pairwise[1] - pairwise[0])
 
 
+@pytest.mark.slow
 def test_frozen_lake_is_within_three_normal_widths_at_ten_thousand_episodes(x64):
     mdp, behavior, target, _ = lake = models.lake()
     pilot, rest = (jo.sample_counts(jax.random.key(n), mdp, behavior, n) for n in (1500, 8500))
@@ -235,6 +237,7 @@ def test_float32_under_jit_and_vmap_is_a_little_wider_and_flags_bad_data():
     assert_lowers_for_cuda(function, key, logs)
 
 
+@pytest.mark.slow
 def test_a_study_certifies_data_that_the_discount_stopped():
     mdp, limits = jo.envs.figure_one(0.5, discount=0.8), {"reward_range": (0, 1), "confidence": 0.5}
     methods = [jo.methods.certified_interval(part=x, **limits) for x in ("all", "pairwise")]

@@ -31,6 +31,7 @@ def certificate(log, policy, discount=0, **options):
     return certify(log.episodes, log.counts, np.array(policy, float), **options)
 
 
+@pytest.mark.slow
 def test_rewards_drawn_with_the_default_seed_are_covered():
     log = bandit(jax.random.uniform(KEY, (2000,)))
     lower, upper = jo.evaluate(log, {0: 0}, discount=0, **UNIT).certified
@@ -87,6 +88,7 @@ def test_the_digest_ignores_tracing_float_width_padding_and_unused_labels():
     assert (fingerprint(nudged)[1] != digest).all()
 
 
+@pytest.mark.slow
 def test_a_third_saved_as_two_decimals_is_covered():
     random, size = np.random.default_rng(0), 10_000
     table = {"episode": np.arange(size) // 10, "state": np.arange(size) % 10}
@@ -167,6 +169,7 @@ def test_the_risk_of_a_refuted_bet_goes_to_no_other_part():
     assert not any("does not use" in note for note in honest.notes)
 
 
+@pytest.mark.slow
 def test_an_arm_too_small_to_be_missed_is_allowed_for():
     result = certificate(three_arms(1 / 128, noise=0), [[0.5, 0.5]])
     lower, upper = result.parts["betting"]

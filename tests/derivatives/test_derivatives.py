@@ -208,6 +208,7 @@ def test_asymptotics_match_the_delta_method_on_all_counts(x64, estimate_reward, 
     assert bias == pytest.approx((up + down - 2 * estimate(mean)).sum() / 2e-8, abs=1e-5)
 
 
+@pytest.mark.slow
 def test_asymptotics_predict_a_study(x64):
     # Sticky states make a pair's visits depend strongly on its outcomes.
     sticky = 0.6 * np.eye(4)[:, None] + 0.4 * TRANSITION

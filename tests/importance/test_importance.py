@@ -234,6 +234,7 @@ def test_estimators_lower_for_cuda():
     assert_lowers_for_cuda(run, jax.tree.map(jnp.asarray, everything(False, np.float32)[0]))
 
 
+@pytest.mark.slow
 def test_study_compares_each_estimator_with_what_it_estimates():
     methods = [jo.methods.importance_sampling(estimator) for estimator in ESTIMATORS]
     behavior, options = np.full((3, 2), 0.5), {"step_limit": 2, "estimate_reward": True}

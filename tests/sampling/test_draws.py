@@ -43,6 +43,7 @@ def test_scaling_is_a_96_bit_product(dtype):
     assert [(w << 64) + (h << 32) + x for w, h, x in zip(*got, strict=True)] == exact
 
 
+@pytest.mark.slow
 def test_binomial_poisson_and_gamma_laws(dtype):
     binomial, gamma = jax.jit(draws.binomial), jax.jit(draws.gamma)
     large = 2e9 if dtype == np.float32 else 1e13

@@ -114,6 +114,7 @@ def assert_moments(datasets, num_episodes):
 
 
 @pytest.mark.parametrize("sampler", [walk, move_crowd, eliminate_states])
+@pytest.mark.slow
 def test_counts_have_the_exact_joint_law(sampler, dtype):
     def sample(key, num_episodes):
         return features(jo.sample_counts(key, MDP, BEHAVIOR, num_episodes, sampler=sampler))
@@ -158,6 +159,7 @@ def test_traced_models_and_step_limits_keep_the_law(sampler, step_limit):
 
 
 @pytest.mark.parametrize("step_limit", [None, 2])
+@pytest.mark.slow
 def test_episodes_have_the_law_of_the_counts(step_limit):
     def sample(key):
         episodes = jo.sample_episodes(key, MDP, BEHAVIOR, 2, 40, step_limit=step_limit)
@@ -303,6 +305,7 @@ def test_a_bad_number_of_episodes_is_named(num_episodes):
         jo.sample_counts(keys(1)[0], MDP, BEHAVIOR, num_episodes)
 
 
+@pytest.mark.slow
 def test_an_accelerators_constants_keep_the_law_and_the_values(monkeypatch, x64):
     monkeypatch.setattr(tuning, "_CPU", tuning._ACCELERATOR)
     # No other test has these shapes, so none shares their compiled code.
