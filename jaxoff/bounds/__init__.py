@@ -16,7 +16,7 @@ from jaxoff.bounds.lemmas import (
     value_error_bound,
     visits_for_samples,
 )
-from jaxoff.bounds.recipes import Requirement, needed_pairs
+from jaxoff.bounds.sample_sizes import Requirement, needed_pairs
 from jaxoff.bounds.theorem import accuracy, required_episodes, requirement
 from jaxoff.robust.confidence import l1_radius
 

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.bounds.lemmas import Constants, amount, in_float64, log_inverse
-from jaxoff.bounds.recipes import TheoremInputs, accuracy_of
+from jaxoff.bounds.sample_sizes import TheoremInputs, accuracy_of
 from jaxoff.bounds.theorem import BETAS, accuracy, check_recipe, from_occupancy, measures
 from jaxoff.data import checks
 from jaxoff.data.checks import number, read_probabilities, scalar

@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.bounds.lemmas import Constants, check_estimator, in_float64
-from jaxoff.bounds.recipes import Requirement, TheoremInputs, accuracy_of, episodes_for
+from jaxoff.bounds.sample_sizes import Requirement, TheoremInputs, accuracy_of, episodes_for
 from jaxoff.data import checks
 from jaxoff.data.checks import number, one_of, read_probabilities, scalar
 from jaxoff.data.mdp import MDP, check_model
@@ -17,7 +17,7 @@ from jaxoff.runtime import Array, ArrayLike, concrete, kernel, namespace, promot
 from jaxoff.solvers.backup import ending_probability, on_device
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.evaluation import Visits, occupancy, visits
-from jaxoff.solvers.reach import reachable
+from jaxoff.solvers.reachability import reachable
 
 BETAS = np.linspace(0, 1, 101)
 _EXACT_STATES = 4096  # Return probabilities cost a solve per state; beyond this they are bounded.

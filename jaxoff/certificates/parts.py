@@ -12,11 +12,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray
 
-from jaxoff.certificates.all_pairs import choose_stakes, joint_gap
-from jaxoff.certificates.atoms import SIDES, Atoms, both_sides
-from jaxoff.certificates.by_pair import TOLERANCE, Box, pairwise_box
+from jaxoff.certificates.betting_bound import betting_gaps, refuted, weighed
+from jaxoff.certificates.joint_bound import choose_stakes, joint_gap
+from jaxoff.certificates.outcomes import SIDES, Atoms, both_sides
+from jaxoff.certificates.pairwise_bound import TOLERANCE, Box, pairwise_box
 from jaxoff.certificates.question import Question
-from jaxoff.certificates.returns import betting_gaps, refuted, weighed
 from jaxoff.data.counts import Counts
 from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes

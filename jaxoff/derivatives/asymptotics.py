@@ -20,7 +20,7 @@ from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import Quantity, computed, from_start, solved_values
 from jaxoff.solvers.evaluation import occupancy
 from jaxoff.solvers.linear.resolvent import resolvent
-from jaxoff.solvers.reach import reachable
+from jaxoff.solvers.reachability import reachable
 
 _ENDLESS = "the behavior's episodes may never end unless the discount or a step limit stops them"
 MAX_BIAS_STATES = 4096  # The bias reads an S x S inverse.

@@ -1,6 +1,6 @@
 """Importance sampling: `weigh` the episodes once, then pass the result to any estimator."""
 
-from jaxoff.importance.double import doubly_robust
+from jaxoff.importance.doubly_robust_estimator import doubly_robust
 from jaxoff.importance.estimators import (
     Estimate,
     marginalized,

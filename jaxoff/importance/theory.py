@@ -16,7 +16,7 @@ from jaxoff.solvers.backup import next_values
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import computed, from_start
 from jaxoff.solvers.linear.resolvent import Resolvent, resolvent
-from jaxoff.solvers.reach import reachable, surely_ends
+from jaxoff.solvers.reachability import reachable, surely_ends
 
 MAX_GROWTH_STATES = 2048  # The rate takes one dense factorisation per bit.
 

@@ -14,7 +14,7 @@ from jaxoff.intervals.problem import Problem
 from jaxoff.runtime import Array, divide, fetched, kernel, namespace
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import induce
-from jaxoff.solvers.reach import can_end, reachable
+from jaxoff.solvers.reachability import can_end, reachable
 
 # A run of steps without an end that is rarer than this, at the log's own rate, is no accident.
 _PLAUSIBLE = 1e-3

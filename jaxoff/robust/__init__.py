@@ -1,7 +1,7 @@
 """Worst and best cases over a set of models: one solver, and the sets that it takes."""
 
 from jaxoff.robust.confidence import confidence_set
-from jaxoff.robust.intervals import interval_set
+from jaxoff.robust.interval_sets import interval_set
 from jaxoff.robust.iteration import Bound, evaluate, solve
 from jaxoff.robust.l1 import l1_ball
 from jaxoff.robust.sets import UncertaintySet

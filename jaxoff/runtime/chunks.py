@@ -60,19 +60,19 @@ def chunks(
     memory: float,
     progress: bool,
     unit: str = "dataset",
-    cluster: bool = False,
+    distributed: bool = False,
     limit: int | None = None,
 ) -> Iterator[T]:
     """Call `run` on chunks of the indices, several at a time, and yield up to `limit` results.
 
     Every chunk has one size, so `run` compiles once; the last is padded with indices past the
-    end. With `cluster`, processes take turns at the chunks, and must all make the same call.
+    end. If `distributed`, processes take turns at the chunks, and must all make the same call.
     """
-    hosts, host = (jax.process_count(), jax.process_index()) if cluster else (1, 0)
-    devices = len(local_devices()) if cluster else 1
+    hosts, host = (jax.process_count(), jax.process_index()) if distributed else (1, 0)
+    devices = len(local_devices()) if distributed else 1
     workers, size = _shape(-(-indices.stop // hosts), devices, bytes_each, memory, unit)
     firsts = indices[:: size * hosts][:limit]
-    if cluster and not processes_agree(size):
+    if distributed and not processes_agree(size):
         raise ValueError(
             "the processes must have equal numbers of cores and devices, and equal memory="
         )
@@ -101,7 +101,7 @@ def chunks(
             part = jobs[0].result()
             jobs.popleft()
             kept = slice(min(size * hosts, indices.stop - first))
-            yield jax.tree.map(itemgetter(kept), from_all_processes(part) if cluster else part)
+            yield jax.tree.map(itemgetter(kept), from_all_processes(part) if distributed else part)
             bar.update(kept.stop)
     finally:
         abandon(jobs)

@@ -32,7 +32,7 @@ from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import from_start, traps
 from jaxoff.solvers.linear.resolvent import resolvent
-from jaxoff.solvers.reach import surely_ends
+from jaxoff.solvers.reachability import surely_ends
 
 # A planned sampler. It maps a random stream and a number of episodes to each arc's count, and
 # whether the counts fitted their dtype. It is a pytree, so its tables are arguments of the compiled

@@ -11,7 +11,7 @@ from jaxoff.runtime import Array, anywhere, lookup, pytree, scatter
 from jaxoff.solvers.backup import ending_probability, expectation, lookahead, next_values
 from jaxoff.solvers.chain import induce, row_states
 from jaxoff.solvers.host import DEVICE_STATES
-from jaxoff.solvers.reach import can_end, distances, leads_to
+from jaxoff.solvers.reachability import can_end, distances, leads_to
 
 _FEW_ACTIONS = 16
 

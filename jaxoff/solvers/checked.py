@@ -22,7 +22,7 @@ from jaxoff.solvers.chain import Chain, induce
 from jaxoff.solvers.horizon import values_within
 from jaxoff.solvers.host import DEVICE_STATES
 from jaxoff.solvers.linear.resolvent import MAX_ROUNDING, batch_tile, resolvent
-from jaxoff.solvers.reach import can_end, reachable
+from jaxoff.solvers.reachability import can_end, reachable
 
 # A function of a model and further arguments. It returns a result, and whether that result can be
 # trusted for every start state.

@@ -11,7 +11,7 @@ from jaxoff.runtime import Array, anywhere
 from jaxoff.solvers.bellman import Bellman, approaching, best_action, chosen, improved
 from jaxoff.solvers.chain import Chain, induce, pull, push
 from jaxoff.solvers.linear.resolvent import is_direct, is_short, resolvent
-from jaxoff.solvers.reach import distances
+from jaxoff.solvers.reachability import distances
 
 _COST_RATIO = 16
 # A gain below this share of the step cost is ignored until that cost has been lowered.

@@ -9,8 +9,7 @@ from scipy import optimize, special, stats
 
 import jaxoff as jo
 from experiments.certificates.cases import LADDER, Case, simulate
-from jaxoff.certificates import all_pairs, by_pair, returns
-from jaxoff.certificates import atoms as atoms_module
+from jaxoff.certificates import betting_bound, joint_bound, outcomes, pairwise_bound
 from jaxoff.certificates.question import ask
 from tests.helpers import logged
 
@@ -43,7 +42,7 @@ def test_two_rewards_never_overstate_a_log_wealth(seed, kind):
     rewards = random.choice(random.uniform(-1, 1, 2 + seed % 4), 50) if seed else np.zeros(50)
     rewards[:2] = rewards[:2] if seed else (-1, 1)
     counts = jo.count(logged([(0, 0, r, -1, kind) for r in rewards], 3, 2))
-    both = atoms_module.both_sides(counts, question(limits=(-1, 1), initial=0))
+    both = outcomes.both_sides(counts, question(limits=(-1, 1), initial=0))
     for side, sign in enumerate([1, -1]):
         atoms = side_of(both, side)
         actual = (sign * rewards + 1) / 2 if kind else np.maximum(sign * rewards, 0) / 2
@@ -61,7 +60,7 @@ def test_the_threshold_is_the_regret_of_the_mixture():
         k = np.arange(n + 1)
         mixture = special.betaln(k + 0.5, n - k + 0.5) - np.log(np.pi)
         best = special.xlogy(k, k / n) + special.xlogy(n - k, 1 - k / n)
-        slack.append(float(by_pair.threshold(float(n), 1.0)) - (best - mixture).max())
+        slack.append(float(pairwise_bound.threshold(float(n), 1.0)) - (best - mixture).max())
     assert min(slack) == pytest.approx(0, abs=1e-12)
     assert max(slack) < 0.13
 
@@ -75,7 +74,7 @@ def test_a_coin_ever_crosses_the_threshold_with_at_most_its_risk(mean):
             alive[n * divergence(np.arange(n + 1) / n, mean) > threshold] = 0
         return 1 - alive.sum()
 
-    assert 0.1 < ever(np.asarray(by_pair.threshold(np.arange(1.0, 1001), 0.5))) <= 0.5
+    assert 0.1 < ever(np.asarray(pairwise_bound.threshold(np.arange(1.0, 1001), 0.5))) <= 0.5
     assert ever(np.full(1000, np.log(2 / 0.5))) > 0.5
 
 
@@ -126,7 +125,7 @@ def test_pairwise_agrees_with_the_theorem_on_raw_steps():
     assert -1e-5 < ends[1] - upper < 1e-3
 
 
-joint_gap = jax.jit(all_pairs.joint_gap)
+joint_gap = jax.jit(joint_bound.joint_gap)
 
 
 def joint_slack(seed, doubt, weight, iterations=100):
@@ -134,12 +133,12 @@ def joint_slack(seed, doubt, weight, iterations=100):
     random = np.random.default_rng(seed)
     case = Case(LADDER, 0.9, start=(0.6, 0.4, 0), target=0.7)
     log, (values, q) = one_log(case, seed), case.values()
-    atoms = side_of(atoms_module.both_sides(jo.count(log), question(case.policy, 0.9)), 0)
+    atoms = side_of(outcomes.both_sides(jo.count(log), question(case.policy, 0.9)), 0)
     pairs = np.pad(q, [(0, 1), (0, 1)])
     pairs[3, 0] = case.truth
-    truth = by_pair.Box(case.truth, np.append(values, case.truth), pairs)
+    truth = pairwise_bound.Box(case.truth, np.append(values, case.truth), pairs)
     lower, upper = (
-        by_pair.Box(*(np.clip(x + by * random.random(np.shape(x)), 0, 1) for x in truth))
+        pairwise_bound.Box(*(np.clip(x + by * random.random(np.shape(x)), 0, 1) for x in truth))
         for by in (-doubt, doubt)
     )
 
@@ -151,7 +150,9 @@ def joint_slack(seed, doubt, weight, iterations=100):
     logs = [np.log1p(t[pair] * y) - np.log1p(t[pair] * pairs.ravel()[pair]) for t in (low, high)]
     first, second = (np.exp(np.bincount(pair, x, 12)) for x in logs)
     wealth = np.prod((1 - weight) * first + weight * second)
-    stakes = all_pairs.Stakes(low.reshape(4, 3), high.reshape(4, 3), np.full((4, 3), weight), 40.0)
+    stakes = joint_bound.Stakes(
+        low.reshape(4, 3), high.reshape(4, 3), np.full((4, 3), weight), 40.0
+    )
     return case.truth - float(joint_gap(atoms, stakes, lower, upper, 1 / wealth, iterations))
 
 
@@ -208,14 +209,14 @@ def every_episode(discount, stops, horizon):
     return log, np.array([chance for _, chance in paths]), value
 
 
-episode_gaps = jax.jit(returns.episode_gaps)
+episode_gaps = jax.jit(betting_bound.episode_gaps)
 
 
 @pytest.mark.parametrize(("stops", "horizon"), [(False, None), (True, None), (True, 1)])
 def test_the_episodes_gaps_have_exactly_the_true_mean(stops, horizon):
     log, chance, value = every_episode(0.75, stops, horizon)
     asked = question(np.tile([0.8, 0.2], (3, 1)), 0.75, (-0.5, 1), horizon)
-    weights = returns.weighed(log, asked, stops)
+    weights = betting_bound.weighed(log, asked, stops)
     for sign, floor in zip([1, -1], asked.floors, strict=True):
         gaps = np.asarray(episode_gaps(weights, sign * log.reward / 1.5, floor))
         assert gaps.min() >= 0
@@ -233,4 +234,4 @@ def test_betting_on_a_coin_fails_with_at_most_its_risk(mean):
     assert 1 <= wealth.mean() * risk < 1.001
 
 
-least_means = jax.jit(jax.vmap(returns.least_mean, (0, None, None)))
+least_means = jax.jit(jax.vmap(betting_bound.least_mean, (0, None, None)))

@@ -10,7 +10,7 @@ from scipy import special
 
 import jaxoff as jo
 from experiments.certificates.cases import simulate
-from jaxoff.certificates import parts, returns
+from jaxoff.certificates import betting_bound, parts
 from jaxoff.certificates.question import ask
 from jaxoff.data.digests import fingerprint
 from jaxoff.workflows.shared.certify import certify
@@ -123,18 +123,18 @@ ROUNDINGS = {
 def test_the_true_probability_lies_within_the_rounding_found(dtype, rounded):
     true = np.random.default_rng(0).random(2000) ** 3
     logged = rounded(true).astype(dtype)
-    assert (abs(logged - true) <= jax.jit(returns.rounding)(logged)).all()
+    assert (abs(logged - true) <= jax.jit(betting_bound.rounding)(logged)).all()
 
 
 def test_no_more_rounding_is_charged_than_the_column_allows(x64):
-    found = returns.rounding(jnp.array([0.9, 0.33, 0.0125, 1 / 3]))
+    found = betting_bound.rounding(jnp.array([0.9, 0.33, 0.0125, 1 / 3]))
     np.testing.assert_allclose(found, [0.005, 0.005, 0.00005, 0], atol=1e-6)
-    np.testing.assert_allclose(returns.rounding(jnp.array([0.9, 0.1])), 0.05, atol=1e-6)
+    np.testing.assert_allclose(betting_bound.rounding(jnp.array([0.9, 0.1])), 0.05, atol=1e-6)
 
 
 def test_simulated_probabilities_are_exact():
     log = jo.logs.read(jo.sample_episodes(KEY, jo.envs.chain(), np.full((5, 2), 0.5), 50)).episodes
-    np.testing.assert_array_equal(returns.ceilings(log), 0.5)
+    np.testing.assert_array_equal(betting_bound.ceilings(log), 0.5)
 
 
 def three_arms(dropped, seed=0, size=1000, kept=0.0, noise=0.5):
@@ -177,7 +177,7 @@ def test_an_arm_too_small_to_be_missed_is_allowed_for():
 
 
 def test_honest_logs_are_seldom_refuted():
-    found = jax.vmap(returns.refuted, (0, None))(simulate(CASE, 500), CASE.policy)
+    found = jax.vmap(betting_bound.refuted, (0, None))(simulate(CASE, 500), CASE.policy)
     assert found.sum() <= 1
 
 

@@ -15,7 +15,7 @@ from jaxoff.runtime.tuning import tuning
 from jaxoff.solvers import host
 from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying
 from jaxoff.solvers.linear import blocked, dense, krylov, small
-from jaxoff.solvers.reach import surely_ends
+from jaxoff.solvers.reachability import surely_ends
 
 # A solve loses about eps x episode length of relative accuracy. Beyond this it is refused.
 MAX_ROUNDING = 0.01

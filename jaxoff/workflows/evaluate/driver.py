@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxoff.logs.assembly import Ends
-from jaxoff.logs.known import read_inputs
 from jaxoff.logs.reading import Columns
+from jaxoff.logs.side_information import read_inputs
 from jaxoff.workflows.evaluate.result import Comparison
 from jaxoff.workflows.shared import findings, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess, read_resamples

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from jaxoff.logs import known
+from jaxoff.logs import side_information
 from jaxoff.logs.assembly import Ends
-from jaxoff.logs.known import read_allowed
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.log import Log
 from jaxoff.logs.reading import Columns, read
+from jaxoff.logs.side_information import read_allowed
 from jaxoff.runtime import divide
 from jaxoff.workflows.improve.advice import NAME, Advice, advise
 from jaxoff.workflows.improve.result import Change, Improvement
@@ -71,7 +71,7 @@ def improve(
     ({'new': {'call': 1.0}}, True)
     """
     settings = read_settings(discount, confidence, None, reward_range, return_range, seed)
-    starts = known.read_starts(initial)
+    starts = side_information.read_starts(initial)
     log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
     settings["discount"] = settled(settings["discount"], log.episodes)
     check_ranges(log.episodes, settings["discount"], reward_range, return_range, log.name_step)
@@ -79,7 +79,7 @@ def improve(
     log, mask = read_allowed(
         log.extended(starts), {} if allowed is None else allowed, decimal=decimal, encoding=encoding
     )
-    settings["initial"] = known.place_starts(log, starts)
+    settings["initial"] = side_information.place_starts(log, starts)
     found = advise(log, *halves, mask, **settings)
     certificate = Certificate(None, (_DEPENDENT,), {})
     if independent and not one_path(log.episodes, independent):

@@ -15,9 +15,9 @@ from jaxoff.intervals.assembly import sandwich
 from jaxoff.intervals.fits import Fit, fit
 from jaxoff.intervals.influence import markov_variance
 from jaxoff.intervals.problem import pose
-from jaxoff.logs.known import read_inputs
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
+from jaxoff.logs.side_information import read_inputs
 from jaxoff.planning.forecast import Forecast, forecast
 from jaxoff.planning.lifetime import Lifetime, natural_limit
 from jaxoff.runtime import divide

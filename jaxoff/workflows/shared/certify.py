@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxoff.certificates import parts
 from jaxoff.certificates.api import CLUSTERED
+from jaxoff.certificates.betting_bound import refuted
 from jaxoff.certificates.question import NO_RANGE, Place, Question, ask, episodes_in_range
-from jaxoff.certificates.returns import refuted
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxoff import importance
 from jaxoff.data.episodes import Episodes
-from jaxoff.importance.double import doubly_robust_on
+from jaxoff.importance.doubly_robust_estimator import doubly_robust_on
 from jaxoff.intervals.assembly import Interval
 from jaxoff.intervals.fits import Fit
 from jaxoff.intervals.influence import markov_variance, pair_variances

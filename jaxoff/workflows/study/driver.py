@@ -111,7 +111,7 @@ def study(
                 bytes_each=bytes_each,
                 memory=memory,
                 progress=progress and not limit,
-                cluster=True,
+                distributed=True,
                 limit=limit,
             ):
                 check_faults(part.estimates, names)

@@ -28,7 +28,7 @@ from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import evaluated, start_value
 from jaxoff.solvers.evaluation import value
 from jaxoff.solvers.linear.resolvent import batch_tile, is_direct
-from jaxoff.solvers.reach import reachable
+from jaxoff.solvers.reachability import reachable
 from jaxoff.workflows.study.faults import marked, outcome_of
 
 _THREEFRY = "threefry2x32"

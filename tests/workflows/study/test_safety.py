@@ -106,5 +106,5 @@ def test_chunks_that_nobody_takes_do_not_run_on():
     options = {"bytes_each": 1, "memory": 1, "progress": False}
     parts = chunks.chunks(lambda x: started.append(x) or x, range(1000), **options)
     next(parts)
-    chunks.threads(1).submit(int).result()
+    chunks.Job(int, workers=1).result()
     assert len(started) < 10

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.certificates.atoms import SIDES, Atoms
+from jaxoff.certificates.outcomes import SIDES, Atoms
 from jaxoff.certificates.question import Question
 from jaxoff.robust import UncertaintySet, evaluate
 from jaxoff.runtime import Array, anywhere, divide, pytree

@@ -22,8 +22,8 @@ import numpy as np
 from jax.scipy.special import logit, rel_entr
 from jaxtyping import Float
 
-from jaxoff.certificates.atoms import Atoms
-from jaxoff.certificates.by_pair import Box
+from jaxoff.certificates.outcomes import Atoms
+from jaxoff.certificates.pairwise_bound import Box
 from jaxoff.runtime import Array, divide
 
 # Where in their ranges the values are guessed to lie at the bound. Any guess is valid.

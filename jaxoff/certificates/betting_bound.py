@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.certificates.atoms import completed
+from jaxoff.certificates.outcomes import completed
 from jaxoff.certificates.question import SIGNS, Question
 from jaxoff.data.episodes import Episodes, pairs
 from jaxoff.importance.weights import Weights, weigh
