@@ -1,4 +1,4 @@
-"""What is to be certified: a policy, a range of returns and a confidence, all checked."""
+"""Checks what is to be certified, and that the data agrees with the stated ranges."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,8 +12,13 @@ from jaxoff.data.checks import as_probabilities, read_policy
 from jaxoff.data.counts import Counts, check_counts
 from jaxoff.data.episodes import Episodes, check_episodes
 from jaxoff.runtime import Array, ArrayLike, as_array, cast, concrete, namespace, pytree
+from jaxoff.solvers.horizon import range_of_returns
 
 SIGNS = np.array([1, -1], np.int8)  # The upper end is the lower end of the negated rewards.
+NO_RANGE = (
+    "a certificate needs return_range, the (low, high) of the return from any step onward, or "
+    "reward_range with a discount below 1 or a horizon"
+)
 Place = Callable[[int], str]
 
 
@@ -22,13 +27,14 @@ class Question:
     """Everything about a certificate that is fixed before the data.
 
     Attributes:
-        policy: The target. Mass missing from a row may be worth anything in the range.
+        policy: The target. A row may sum to less than 1, and the missing probability may then have
+            any return in the range.
         discount: From 0 to 1, or NaN if traced inputs were invalid.
         limits: The range of the return from any step onward.
         rewards: The stated range of one reward, or an infinite one.
         returns: The stated range of returns, or an infinite one.
         risk: The chance of failure that is allowed.
-        initial: The start law, if it is known. Missing mass may be worth anything too.
+        initial: The start distribution, if it is known. It may lack probability in the same way.
         num_pairs: The number of pairs to which the policy, as supplied, gives mass.
         horizon: The number of steps that count, if limited.
     """
@@ -45,7 +51,7 @@ class Question:
 
     @property
     def span(self) -> Float[Array, ""]:
-        """The unit in which the kernels work."""
+        """The width of the range of returns, which is the unit that the certificates work in."""
         span = self.limits[1] - self.limits[0]
         return namespace(span).where(span > 0, span, 1)
 
@@ -91,9 +97,21 @@ def ask(
     discount = checks.discount_factor(discount, valid)
     limits, valid = return_limits(reward_range, return_range, discount, horizon)
     discount = namespace(valid, discount).where(valid, discount, np.nan)
-    stated = [-SIGNS * np.inf if x is None else as_array(x) for x in (reward_range, return_range)]
-    fields = policy, discount, limits, *stated, 1 - confidence, initial, num_pairs
-    return Question(*[*jax.tree.map(lambda x: cast(x, dtype), fields), horizon])
+    rewards, returns = (
+        -SIGNS * np.inf if x is None else as_array(x) for x in (reward_range, return_range)
+    )
+    question = Question(
+        policy=policy,
+        discount=discount,
+        limits=limits,
+        rewards=rewards,
+        returns=returns,
+        risk=1 - confidence,
+        initial=initial,
+        num_pairs=num_pairs,
+        horizon=horizon,
+    )
+    return jax.tree.map(lambda x: cast(x, dtype), question)
 
 
 def return_limits(
@@ -101,32 +119,15 @@ def return_limits(
 ) -> tuple[Float[Array, " 2"], Bool[Array, ""]]:
     """Return the narrowest range of returns that the stated ranges imply, widened to hold 0."""
     xp = namespace(reward_range, return_range, discount)
-    reach, valid = xp.full(2, np.inf), np.True_
+    extent, valid = xp.full(2, np.inf), np.True_
     if return_range is not None:
         stated, valid = checks.number_range("return_range", return_range)
-        reach = xp.maximum(-SIGNS * stated, 0)
+        extent = xp.maximum(-SIGNS * stated, 0)
     if reward_range is not None:
         stated, reward_valid = checks.number_range("reward_range", reward_range)
-        each, valid = xp.maximum(-SIGNS * stated, 0), valid & reward_valid
-        steps = xp.where(discount == 0, 1, _steps(discount, horizon))  # One step needs no rounding.
-        reach = xp.minimum(reach, xp.where(each > 0, steps, 0) * each)
-    return -SIGNS * reach, valid & checks.require(xp.isfinite(reach).all(), NO_RANGE)
-
-
-NO_RANGE = (
-    "a certificate needs return_range, the (low, high) of the return from any step onward, or "
-    "reward_range with a discount below 1 or a horizon"
-)
-
-
-def _steps(discount: Float[Array, ""], horizon: int | None) -> Float[Array, ""]:
-    """Return the sum of discount ** t over the steps that count, rounded up."""
-    xp, eps = namespace(discount), np.finfo(discount.dtype).eps
-    loss = 1 - discount * (1 + eps)
-    safe = xp.where(loss > 0, xp.minimum(loss, 1 - eps), 0.5)
-    if horizon is None:
-        return xp.where(loss > 0, (1 + 4 * eps) / safe, np.inf)
-    return xp.where(loss > 0, -xp.expm1(horizon * xp.log1p(-safe)) * (1 + 8 * eps) / safe, horizon)
+        implied = -SIGNS * range_of_returns(stated, discount, horizon)
+        extent, valid = xp.minimum(extent, xp.maximum(implied, 0)), valid & reward_valid
+    return -SIGNS * extent, valid & checks.require(xp.isfinite(extent).all(), NO_RANGE)
 
 
 def _read_partial_policy(
@@ -135,9 +136,8 @@ def _read_partial_policy(
     policy = checks.numeric("policy", policy, available.shape, available.shape[:1])
     if policy.ndim == 1:
         actions, valid = read_policy(policy, available, np.dtype(np.float64))
-        return as_probabilities(
-            actions, available.shape[1], np.dtype(np.float64)
-        ) * available, valid
+        policy = as_probabilities(actions, available.shape[1], np.dtype(np.float64))
+        return policy * available, valid
     policy = namespace(policy, available).where(available.any(axis=1)[:, None], policy, 0)
     policy, valid = _at_most_one("policy", policy)
     message = "policy uses action {1} in state {0}, where it is not available"
@@ -152,7 +152,7 @@ def _read_partial_start(initial: ArrayLike, size: int) -> tuple[Float[Array, " S
 
 
 def _at_most_one(name: str, x: Array) -> tuple[Float[Array, "... N"], Bool[Array, ""]]:
-    """Check rows that may lack mass. One that sums to 1 but for rounding is rescaled to 1."""
+    """Check rows that sum to at most 1. Those within rounding error of 1 are rescaled to 1."""
     width, x = checks.float_dtype(x), cast(x, np.float64)
     valid, total = checks.non_negative(name, x), x.sum(axis=-1)
     whole = checks.near_one(total, width)
@@ -198,7 +198,7 @@ def episodes_in_range(
         raise ValueError(f"{place(int(index))} has the reward {reward[index]}, outside {which}")
     if not np.isfinite(question.returns).all():
         return valid
-    # The first steps of a horizon have earned little, so there the range is widened to hold 0.
+    # Under a horizon, a return over few steps may be near 0, so the range is widened to hold 0.
     ceilings = -SIGNS * (question.limits if question.horizon else question.returns)
     for sign, floor, ceiling in zip(SIGNS, SIGNS * question.limits, ceilings[::-1], strict=True):
         least = _least_returns(episodes, question, sign * reward.astype(np.float64), floor)
@@ -213,7 +213,7 @@ def episodes_in_range(
 
 
 def _reward_limits(question: Question, goes_on: Array) -> tuple[Array, Array]:
-    """Return the least and the greatest reward that a step can pay, but for rounding."""
+    """Return the least and greatest reward that the ranges allow, with room for rounding."""
     xp, (low, high) = namespace(question, goes_on), question.limits
     onward = question.discount * goes_on * (question.horizon is None)
     low, high = low - onward * high, high - onward * low
@@ -223,7 +223,7 @@ def _reward_limits(question: Question, goes_on: Array) -> tuple[Array, Array]:
 
 
 class _Window(NamedTuple):
-    """For the `length` steps from each step on: their return, and the most that they guarantee."""
+    """The `length` steps from each step on: their return, and the best lower bound they imply."""
 
     length: int
     total: Float[np.ndarray, " T"]
@@ -232,8 +232,8 @@ class _Window(NamedTuple):
 
 def _least_returns(
     episodes: Episodes, question: Question, reward: Float[np.ndarray, " T"], floor: float
-) -> Float[np.ndarray, " T"]:
-    """Return the most that the steps from each step on show some return from there to be."""
+) -> Float[np.ndarray, " steps"]:
+    """For each step, return the best lower bound that the log gives on a return from there."""
     boundaries, discount = np.asarray(episodes.boundaries), float(question.discount)
     lengths, steps = np.diff(boundaries), int(boundaries[-1])
     left = np.repeat(boundaries[1:], lengths) - np.arange(steps)

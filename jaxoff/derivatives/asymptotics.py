@@ -20,8 +20,9 @@ from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import Quantity, computed, from_start, solved_values
 from jaxoff.solvers.evaluation import occupancy
 from jaxoff.solvers.linear.resolvent import resolvent
-from jaxoff.solvers.reach import reachable
+from jaxoff.solvers.reachability import reachable
 
+_ENDLESS = "the behavior's episodes may never end unless the discount or a step limit stops them"
 MAX_BIAS_STATES = 4096  # The bias reads an S x S inverse.
 
 
@@ -74,8 +75,7 @@ def asymptotic_variance(
     >>> print(f"{jo.derivatives.asymptotic_variance(jo.envs.figure_one(0.5), [0, 0], [0, 0]):.2f}")
     2.00
     """
-    options = estimate_reward, discount_stops, step_limit
-    by_pair, start = _variances(mdp, behavior, target, *options)
+    by_pair, start = _variances(mdp, behavior, target, estimate_reward, discount_stops, step_limit)
     return by_pair.sum() + bool(estimate_initial) * start
 
 
@@ -123,14 +123,13 @@ def asymptotic_bias(
     if mdp.num_states > MAX_BIAS_STATES:
         limit = f"{MAX_BIAS_STATES:,}"
         raise ValueError(f"the model has {mdp.num_states:,} states, and the limit is {limit}")
-    policies, flags = {"behavior": behavior, "target": target}, (estimate_reward, discount_stops)
-    bias, covered = computed(_bias, mdp.unshared(), policies, *map(bool, flags), cause=_ENDLESS)
+    policies = {"behavior": behavior, "target": target}
+    bias, covered = computed(
+        _bias, mdp.unshared(), policies, bool(estimate_reward), bool(discount_stops), cause=_ENDLESS
+    )
     message = "the target uses action {1} in state {0}, which the behavior never does"
     valid = checks.require(covered == 1, message)
     return jax.tree.map(lambda x: jnp.where(valid, x, jnp.nan), bias)
-
-
-_ENDLESS = "the behavior's episodes may never end unless the discount or a step limit stops them"
 
 
 def _variances(
@@ -142,8 +141,15 @@ def _variances(
     step_limit: int | None,
 ) -> tuple[Float[Array, "S A"], Float[Array, ""]]:
     limit = checks.limit("step_limit", step_limit)
-    policies, flags = {"behavior": behavior, "target": target}, (estimate_reward, discount_stops)
-    return computed(_variance_within(limit), mdp, policies, *map(bool, flags), cause=_ENDLESS)
+    policies = {"behavior": behavior, "target": target}
+    return computed(
+        _variance_within(limit),
+        mdp,
+        policies,
+        bool(estimate_reward),
+        bool(discount_stops),
+        cause=_ENDLESS,
+    )
 
 
 @functools.lru_cache(maxsize=64)
@@ -153,7 +159,7 @@ def _variance_within(step_limit: int | None) -> Quantity:
     ) -> tuple[tuple[Array, Array], Bool[Array, ""]]:
         logged, values, later, solved = _setting(mdp, target, discount_stops)
         uses, ratio, covered = _coverage(mdp, logged, behavior, target, step_limit)
-        # A step that the discount stops shows its reward, and nothing else.
+        # A step that the discount stops reveals its reward, but not its outcome.
         noise = logged.discount * outcome_variance(mdp, later, estimate_reward)
         noise += (1 - logged.discount) * outcome_variance(mdp, 0 * later, estimate_reward)
         by_pair = jnp.where(covered, uses * ratio * noise, jnp.inf)
@@ -174,7 +180,10 @@ def _setting(mdp: MDP, target: Array, discount_stops: Array) -> tuple[MDP, Array
 def _coverage(
     mdp: MDP, logged: MDP, behavior: Array, target: Array, step_limit: int | None
 ) -> tuple[Float[Array, "S A"], Float[Array, "S A"], Bool[Array, "S A"]]:
-    """Return x, x / b, and where b is positive if x is, which only the supports can tell."""
+    """Return x, x / b, and whether b > 0 wherever x > 0.
+
+    The last comes from reachability, since a computed occupancy can round to 0.
+    """
     moves = None if step_limit is None else step_limit - 1
     needed = reachable(induce(mdp, target), mdp.initial)[:, None] & (target > 0)
     seen = reachable(induce(logged, behavior), mdp.initial, moves)[:, None] & (behavior > 0)

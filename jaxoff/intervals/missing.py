@@ -11,7 +11,7 @@ from jaxoff.intervals.influence import Imputed, Values, unknown_successor
 from jaxoff.intervals.problem import Problem, Target, joined
 from jaxoff.runtime import Array, divide, fetched, kernel, namespace, pytree
 from jaxoff.solvers.chain import induce
-from jaxoff.solvers.reach import can_end, reachable
+from jaxoff.solvers.reachability import can_end, reachable
 
 
 @pytree

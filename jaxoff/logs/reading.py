@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
-from jaxoff.logs.assembly import Ends, Rows, assemble
+from jaxoff.logs.assembly import Ends, RawRows, assemble
 from jaxoff.logs.clocks import CLOCK_NAMES, check_table_order
 from jaxoff.logs.labels import Coded, Label, combine, from_text, loosely, renumbered, spelling
 from jaxoff.logs.log import Log, from_episodes
@@ -100,7 +100,7 @@ def _given(columns: Columns | None) -> dict[str, list[str]]:
 
 
 def _defaults(given: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """Return the usual names, less the optional ones that the user has put to another use."""
+    """Return the default column names, except optional ones that the user gave another role."""
     taken = {name for group in given.values() for name in group}
     taken |= {"step"} if given.get("time") else set()
     names = {role: [role] for role in (*_REQUIRED, *(x for x in _OPTIONAL if x not in taken))}
@@ -136,7 +136,7 @@ def _locate(
     return found
 
 
-def _rows(table: Table, found: Mapping[str, list[int]]) -> Rows:
+def _rows(table: Table, found: Mapping[str, list[int]]) -> RawRows:
     parts = {
         role: [_labels(table, column, role) for column in found[role]]
         for role in _LABELS
@@ -158,7 +158,7 @@ def _rows(table: Table, found: Mapping[str, list[int]]) -> Rows:
     def error(role: str, row: int, message: str) -> ValueError:
         return table.error(found.get(role) or found["time"], row, message)
 
-    return Rows(error, **values)
+    return RawRows(error, **values)
 
 
 def _labels(table: Table, column: int, role: str) -> Coded:
@@ -193,7 +193,7 @@ def _refuse_slips(table: Table, column: int, actions: Coded) -> None:
 
 
 def _without_blanks(state: Coded, next_state: Coded) -> Coded:
-    """Read R's or SQL's word for a missing value as one, if no step is taken in such a state."""
+    """Treat R's or SQL's word for a missing value as missing, unless a step starts there."""
     blanks = _BLANKS.intersection(next_state.labels).difference(state.labels)
     if not blanks:
         return next_state

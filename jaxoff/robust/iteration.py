@@ -13,6 +13,7 @@ from jaxoff.data.checks import read_probabilities
 from jaxoff.robust.sets import Memory, UncertaintySet
 from jaxoff.runtime import Array, ArrayLike, concrete, kernel, promoting, pytree
 from jaxoff.solvers.bellman import best_action
+from jaxoff.solvers.horizon import recur
 from jaxoff.solvers.linear import krylov
 
 Side = Literal["lower", "upper"]
@@ -165,7 +166,7 @@ class _State(NamedTuple):
 
 def _step(
     models: UncertaintySet, policy: Array | None, values: Array, memory: Memory, sign: int
-) -> tuple[Float[Array, " S"], Int[Array, " S"], Memory]:
+) -> tuple[Float[Array, " S"], Int[Array, " S"] | Int[Array, ""], Memory]:
     """Back up once, under the policy or the best action."""
     q, memory = models.backup(values, memory, sign)
     if policy is not None:
@@ -193,7 +194,8 @@ def _iterate(
     limits, discount = models.limits(None), models.discount
     eps, contracts = jnp.finfo(discount.dtype).eps, discount < 1
     length = 1 / jnp.where(contracts, 1 - discount, 1)
-    # MacQueen (1966): the least gain of a backup recurs, discounted, in every later one.
+    # MacQueen (1966): a backup's smallest gain over the states recurs, discounted, in all later
+    # ones.
     recurring = discount * length * jnp.maximum(1 - 4 * eps * length, 0)
     recurring = jnp.where(models.leaks() | ~contracts, 0, recurring)
     first = _confined(models, jnp.full(len(models.available), limits[sign < 0]), limits)
@@ -207,7 +209,8 @@ def _iterate(
         extra = recurring * jnp.maximum(gain.min(), 0)
         improved = gain + extra > 0
         values = jnp.where(improved, safe + sign * extra, old.values)
-        # Only an action that raised a lower bound is known to earn it; a tie may close a loop.
+        # Only an action that raised a lower bound is known to attain it. Switching on a tie could
+        # create a cycle that never ends.
         chosen = greedy
         if policy is None and sign > 0:
             chosen = jnp.where(improved | (old.values == first), greedy, old.policy)
@@ -229,7 +232,7 @@ def _unroll(
     fixed = jax.lax.stop_gradient(models)
     limits = fixed.limits(horizon)
 
-    def advance(carry: tuple[Array, Memory, Array], _: None) -> tuple[tuple, Array]:
+    def advance(carry: tuple[Array, Memory, Array], _: Array) -> tuple[tuple, Array]:
         values, memory, error = carry
         backed, greedy, memory = _step(models, policy, values, memory, sign)
         margin = _margin(fixed, jax.lax.stop_gradient(jnp.maximum(abs(values), abs(backed))))
@@ -238,7 +241,8 @@ def _unroll(
 
     zeros = jnp.zeros(len(models.available), models.discount.dtype)
     start = zeros, models.first_memory(sign), jnp.zeros_like(fixed.discount)
-    (values, memory, error), chosen = jax.lax.scan(advance, start, length=horizon, reverse=True)
+    (values, memory, error), greedy = recur(advance, start, horizon)
+    chosen = greedy[::-1]  # The first backup is that of the last step.
     converged = jnp.isfinite(error) if tolerance is None else error <= tolerance
     return _State(values, chosen, memory, error, converged, False, jnp.int32(horizon))
 
@@ -247,7 +251,7 @@ def _unroll(
 def _fixed_point(
     sign: int, models: UncertaintySet, policy: Array | None, values: Array, memory: Memory
 ) -> Array:
-    """Return `values`, which move with the set as a fixed point of its backup does."""
+    """Return `values`, with the derivative that they have as a fixed point of the backup."""
     return values
 
 

@@ -1,65 +1,9 @@
-"""What is about JAX and not about decisions. The helpers that most modules use are listed here."""
+"""Helpers for working with JAX, which know nothing about decision processes.
 
-from jaxoff.runtime.arrays import (
-    Array,
-    ArrayLike,
-    Reduction,
-    anywhere,
-    as_array,
-    bisect,
-    cast,
-    concrete,
-    divide,
-    fetched,
-    fresh,
-    lookup,
-    namespace,
-    possible,
-    pytree,
-    run_heads,
-    run_starts,
-    scatter,
-    sort_order,
-    stable_order,
-)
-from jaxoff.runtime.kernels import (
-    inheriting,
-    kernel,
-    local_devices,
-    num_cores,
-    on_cpu,
-    promoting,
-    threads,
-    workflow_settings,
-)
+The ones that most modules use are listed in ``__init__.pyi``, and can be imported from here. They
+load on first use, so that the command line can import `interrupts` without importing JAX.
+"""
 
-__all__ = [
-    "Array",
-    "ArrayLike",
-    "Reduction",
-    "anywhere",
-    "as_array",
-    "bisect",
-    "cast",
-    "concrete",
-    "divide",
-    "fetched",
-    "fresh",
-    "inheriting",
-    "kernel",
-    "local_devices",
-    "lookup",
-    "namespace",
-    "num_cores",
-    "on_cpu",
-    "possible",
-    "promoting",
-    "pytree",
-    "run_heads",
-    "run_starts",
-    "scatter",
-    "sort_order",
-    "stable_order",
-    "threads",
-    "workflow_settings",
-]
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,13 +1,14 @@
-"""Runs a batched computation in chunks that fit a memory budget, side by side."""
+"""Runs a batched computation in chunks that fit a memory budget, several at a time."""
 
 import collections
-import concurrent.futures
+import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterator
 from operator import itemgetter
 from typing import TypeVar
 
+import chex
 import jax
 import numpy as np
 from jaxtyping import Int
@@ -15,16 +16,19 @@ from tqdm import tqdm
 
 from jaxoff.runtime.devices import from_all_processes, processes_agree
 from jaxoff.runtime.interrupts import stop_if_interrupted
-from jaxoff.runtime.kernels import inheriting, local_devices, num_cores, on_cpu, threads
+from jaxoff.runtime.kernels import local_devices, on_cpu
+from jaxoff.runtime.pool import Job, abandon, inheriting, num_cores
 
 T = TypeVar("T")
 DEFAULT_MEMORY = 2**30
-# A chunk should amortise each operation's overhead and still stay in cache, on a GPU too.
+# A chunk should be large enough to repay each operation's overhead, and small enough to stay in the
+# cache. This holds on a GPU too.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 512, 16_384
 _CPU_CHUNK_BYTES, _CPU_LEAST = 2**25, 16
 _ALIASING = 128  # Rows of this or a higher power of two evict each other from a cache.
 _QUIET_SECONDS = 3.0
-_QUEUED = 4  # Chunks for each worker. They keep it busy, and are all that a stop can leave behind.
+# How many chunks are queued for each worker: enough to keep it busy, and few to discard on a stop.
+_QUEUED = 4
 
 
 def map_chunks(
@@ -56,28 +60,30 @@ def chunks(
     memory: float,
     progress: bool,
     unit: str = "dataset",
-    cluster: bool = False,
+    distributed: bool = False,
     limit: int | None = None,
 ) -> Iterator[T]:
     """Call `run` on chunks of the indices, several at a time, and yield up to `limit` results.
 
     Every chunk has one size, so `run` compiles once; the last is padded with indices past the
-    end. With `cluster`, processes take turns at the chunks, and must all make the same call.
+    end. If `distributed`, processes take turns at the chunks, and must all make the same call.
     """
-    hosts, host = (jax.process_count(), jax.process_index()) if cluster else (1, 0)
-    devices = len(local_devices()) if cluster else 1
+    hosts, host = (jax.process_count(), jax.process_index()) if distributed else (1, 0)
+    devices = len(local_devices()) if distributed else 1
     workers, size = _shape(-(-indices.stop // hosts), devices, bytes_each, memory, unit)
     firsts = indices[:: size * hosts][:limit]
-    if cluster and not processes_agree(size):
+    if distributed and not processes_agree(size):
         raise ValueError(
             "the processes must have equal numbers of cores and devices, and equal memory="
         )
 
     @inheriting
     def chunk(first: int) -> T:
-        return jax.tree.map(np.array, run(first + host * size + np.arange(size, dtype=np.uint32)))
+        part = jax.tree.map(np.array, run(first + host * size + np.arange(size, dtype=np.uint32)))
+        chex.assert_tree_shape_prefix(part, (size,))
+        return part
 
-    jobs: collections.deque[concurrent.futures.Future[T]] = collections.deque()
+    jobs: collections.deque[Job[T]] = collections.deque()
     waiting = iter(firsts)
     bar = tqdm(
         total=indices.stop,
@@ -91,26 +97,26 @@ def chunks(
         for first in firsts:
             stop_if_interrupted()
             for later in itertools.islice(waiting, _QUEUED * workers - len(jobs)):
-                jobs.append(threads(workers).submit(chunk, later))
+                jobs.append(Job(functools.partial(chunk, later), workers=workers))
             part = jobs[0].result()
             jobs.popleft()
             kept = slice(min(size * hosts, indices.stop - first))
-            yield jax.tree.map(itemgetter(kept), from_all_processes(part) if cluster else part)
+            yield jax.tree.map(itemgetter(kept), from_all_processes(part) if distributed else part)
             bar.update(kept.stop)
     finally:
-        concurrent.futures.wait([job for job in jobs if not job.cancel()])
+        abandon(jobs)
         bar.close()
 
 
 def _hidden() -> bool | None:
-    """With None, tqdm draws only on a terminal. A notebook's stream is none, but is watched."""
+    """Return tqdm's `disable`: draw in a notebook, and elsewhere only on a terminal (None)."""
     return False if type(sys.stderr).__module__.startswith("ipykernel.") else None
 
 
 def _shape(
     total: int, devices: int, bytes_each: float, memory: float, unit: str
 ) -> tuple[int, int]:
-    """Return how many chunks to run at once, and their size. The budget is each device's."""
+    """Return how many chunks to run at once, and their size. `memory` is for each device."""
     if not bytes_each <= memory:
         raise ValueError(
             f"one {unit} needs about {bytes_each:.3g} bytes, more than memory={memory:.3g}; "

@@ -10,7 +10,7 @@ from scipy import special
 
 import jaxoff as jo
 from experiments.certificates.cases import simulate
-from jaxoff.certificates import parts, returns
+from jaxoff.certificates import betting_bound, parts
 from jaxoff.certificates.question import ask
 from jaxoff.data.digests import fingerprint
 from tests.certificates.test_certificates import CASE, certificate_of, certified, one_log
@@ -30,6 +30,7 @@ def certificate(log, policy, discount=0, **options):
     return certificate_of(log.episodes, np.array(policy, float), **options)
 
 
+@pytest.mark.slow
 def test_rewards_drawn_with_the_default_seed_are_covered():
     log = bandit(jax.random.uniform(KEY, (2000,)))
     lower, upper = jo.evaluate(log, {0: 0}, discount=0, **UNIT).certified
@@ -86,6 +87,7 @@ def test_the_digest_ignores_tracing_float_width_padding_and_unused_labels():
     assert (fingerprint(nudged)[1] != digest).all()
 
 
+@pytest.mark.slow
 def test_a_third_saved_as_two_decimals_is_covered():
     random, size = np.random.default_rng(0), 10_000
     table = {"episode": np.arange(size) // 10, "state": np.arange(size) % 10}
@@ -120,18 +122,18 @@ ROUNDINGS = {
 def test_the_true_probability_lies_within_the_rounding_found(dtype, rounded):
     true = np.random.default_rng(0).random(2000) ** 3
     logged = rounded(true).astype(dtype)
-    assert (abs(logged - true) <= jax.jit(returns.rounding)(logged)).all()
+    assert (abs(logged - true) <= jax.jit(betting_bound.rounding)(logged)).all()
 
 
 def test_no_more_rounding_is_charged_than_the_column_allows(x64):
-    found = returns.rounding(jnp.array([0.9, 0.33, 0.0125, 1 / 3]))
+    found = betting_bound.rounding(jnp.array([0.9, 0.33, 0.0125, 1 / 3]))
     np.testing.assert_allclose(found, [0.005, 0.005, 0.00005, 0], atol=1e-6)
-    np.testing.assert_allclose(returns.rounding(jnp.array([0.9, 0.1])), 0.05, atol=1e-6)
+    np.testing.assert_allclose(betting_bound.rounding(jnp.array([0.9, 0.1])), 0.05, atol=1e-6)
 
 
 def test_simulated_probabilities_are_exact():
     log = jo.logs.read(jo.sample_episodes(KEY, jo.envs.chain(), np.full((5, 2), 0.5), 50)).episodes
-    np.testing.assert_array_equal(returns.ceilings(log), 0.5)
+    np.testing.assert_array_equal(betting_bound.ceilings(log), 0.5)
 
 
 def three_arms(dropped, seed=0, size=1000, kept=0.0, noise=0.5):
@@ -166,6 +168,7 @@ def test_the_risk_of_a_refuted_bet_goes_to_no_other_part():
     assert not any("does not use" in note for note in honest.notes)
 
 
+@pytest.mark.slow
 def test_an_arm_too_small_to_be_missed_is_allowed_for():
     result = certificate(three_arms(1 / 128, noise=0), [[0.5, 0.5]])
     lower, upper = result.parts["betting"]
@@ -173,7 +176,7 @@ def test_an_arm_too_small_to_be_missed_is_allowed_for():
 
 
 def test_honest_logs_are_seldom_refuted():
-    found = jax.vmap(returns.refuted, (0, None))(simulate(CASE, 500), CASE.policy)
+    found = jax.vmap(betting_bound.refuted, (0, None))(simulate(CASE, 500), CASE.policy)
     assert found.sum() <= 1
 
 

@@ -1,5 +1,6 @@
 """Solves a chain's Bellman system, and differentiates the equation instead of the solver."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from jaxoff.runtime.tuning import tuning
 from jaxoff.solvers import host
 from jaxoff.solvers.chain import Chain, matrix, pull, push, repeated, staying
 from jaxoff.solvers.linear import blocked, dense, krylov, small
-from jaxoff.solvers.reach import surely_ends
+from jaxoff.solvers.reachability import surely_ends
 
 # A solve loses about eps x episode length of relative accuracy. Beyond this it is refused.
 MAX_ROUNDING = 0.01
@@ -26,11 +27,11 @@ class Resolvent(NamedTuple):
     """The inverse G of I - discount x P.
 
     Attributes:
-        apply: Takes rewards to values: G b.
-        apply_transposed: Takes starts to visits.
+        apply: Maps rewards b to state values G b.
+        apply_transposed: Maps a start distribution to the states' discounted occupancies.
         ends: The states from which episodes end with probability 1. The others are solved as if
             they ended at once.
-        trusted: Those of them whose episodes are short enough for the dtype.
+        trusted: Those of `ends` whose episodes are short enough to solve accurately in the dtype.
     """
 
     apply: Callable[[Array], Array]
@@ -56,7 +57,7 @@ def batch_tile(num_states: int, num_cells: int) -> int:
 
 
 def _in_blocks(num_states: int, num_cells: int) -> bool:
-    """On a sparse model, a faster elimination would not repay its compilation."""
+    """Tell whether to use block elimination, which repays its compilation only on dense models."""
     middling = tuning().small_system < num_states <= tuning().blocked_system
     return middling and 2 * num_cells >= num_states**2
 
@@ -66,8 +67,9 @@ def resolvent(
 ) -> Resolvent:
     """Prepare to solve with a chain: by LU if it is small or dense, and iteratively otherwise.
 
-    With `once`, it may keep no factors, and leave a residual above rounding level. A chain that
-    is known to be `slow` is spared the iteration, which would only give way to `eliminated`.
+    Pass `once` if there will be a single solve: the factors may then not be stored, and the
+    residual may be above rounding level. Pass `slow` if the chain is known to mix slowly, to skip
+    the iteration and go straight to `eliminated`.
     """
     ends, dtype = surely_ends(chain), chain.flow.dtype
     discount = jnp.where(ends, chain.discount, 0)
@@ -78,8 +80,8 @@ def resolvent(
     if direct is None:
         direct = is_direct(len(ends), chain.flow.size)
     fixed_chain, fixed_discount = jax.lax.stop_gradient((chain, discount))
-    afresh = once and _in_blocks(len(ends), chain.flow.size)
-    method = _afresh if afresh else _factorised if direct else _slow if slow else _iterative
+    unstored = once and _in_blocks(len(ends), chain.flow.size)
+    method = _unstored if unstored else _factorised if direct else _slow if slow else _iterative
     forward, backward = method(fixed_chain, fixed_discount)
 
     def apply(rhs: Float[Array, " S"]) -> Float[Array, " S"]:
@@ -92,7 +94,7 @@ def resolvent(
         return jax.lax.custom_linear_solve(transposed, rhs, backward, forward)
 
     def short_enough() -> Bool[Array, " S"]:
-        solve = _factorised(fixed_chain, fixed_discount)[0] if afresh else forward
+        solve = _factorised(fixed_chain, fixed_discount)[0] if unstored else forward
         return is_short(solve(None, jnp.ones(len(ends), dtype), tolerance=0.01))
 
     doubtful = jnp.finfo(dtype).eps > MAX_ROUNDING * (1 - fixed_chain.discount)
@@ -118,8 +120,8 @@ def _factorised(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, C
     )
 
 
-def _afresh(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
-    """Solve one system by LU, and a batch of them by blocks."""
+def _unstored(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
+    """Keep no factors: solve each single system by LU, and each batch by block elimination."""
 
     def solver(transposed: bool) -> Callable:
         def alone(parts: tuple[Chain, Array], rhs: Array) -> Array:
@@ -144,31 +146,25 @@ def _slow(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callabl
 def _iterative(chain: Chain, discount: Float[Array, " S"]) -> tuple[Callable, Callable]:
     """Iterate while that makes progress. Long and slowly mixing chains are then eliminated."""
     diagonal = jnp.maximum(1 - discount * staying(chain), jnp.finfo(discount.dtype).eps)
-    options: dict[str, Any] = {"diagonal": diagonal, "budget": patience(len(discount))}
+    iterate = functools.partial(krylov.solve, diagonal=diagonal, budget=patience(len(discount)))
 
     def forward(_: object, rhs: Array, tolerance: float = 0) -> Array:
         pulled = repeated(pull, chain)
-        found = krylov.solve(
-            lambda v: v - discount * pulled(v),
-            rhs,
-            norm=krylov.max_norm,
-            tolerance=tolerance,
-            **options,
+        found = iterate(
+            lambda v: v - discount * pulled(v), rhs, norm=krylov.max_norm, tolerance=tolerance
         )
         return eliminated(chain, discount, rhs, found)
 
     def backward(_: object, rhs: Array) -> Array:
         pushed = repeated(push, chain)
-        found = krylov.solve(
-            lambda mass: mass - pushed(discount * mass), rhs, norm=krylov.sum_norm, **options
-        )
+        found = iterate(lambda mass: mass - pushed(discount * mass), rhs, norm=krylov.sum_norm)
         return eliminated(chain, discount, rhs, found, transposed=True)
 
     return forward, backward
 
 
 def patience(num_states: int) -> int:
-    """Return the budget of an iteration that `eliminated` follows."""
+    """Return how many steps an iterative solve may take before `eliminated` takes over."""
     return _DENSE_PATIENCE if num_states <= host.DEVICE_STATES else tuning().sparse_patience
 
 
@@ -180,7 +176,7 @@ def eliminated(
     *,
     transposed: bool = False,
 ) -> Float[Array, " S"]:
-    """Keep a solution that was `found`, or else solve by elimination, whatever the mixing.
+    """Return `found`, or if it is NaN, solve by elimination, which works however slow the mixing.
 
     Of a batch, only the chains that need it are eliminated, and one at a time.
     """

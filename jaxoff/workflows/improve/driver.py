@@ -11,7 +11,7 @@ from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes, cluster_of
 from jaxoff.decisions.advice import HELD_OUT, Advice, advise, roles
 from jaxoff.intervals.problem import Settings
-from jaxoff.logs import known
+from jaxoff.logs import side_information
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.log import Log
@@ -77,15 +77,15 @@ def improve(
     ({'new': {'call': 1.0}}, True)
     """
     options = Options(discount, confidence, reward_range, return_range, seed=seed).checked()
-    starts = known.read_starts(initial)
+    starts = side_information.read_starts(initial)
     log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
     settings = options.settings(settled(options.discount, log.episodes), None, None)
     check_ranges(log.episodes, settings, log.name_step)
     halves = split(log.episodes, options.seed)
-    log, mask = known.read_allowed(
+    log, mask = side_information.read_allowed(
         log.extended(starts), {} if allowed is None else allowed, decimal=decimal, encoding=encoding
     )
-    settings = dataclasses.replace(settings, initial=known.place_starts(log, starts))
+    settings = dataclasses.replace(settings, initial=side_information.place_starts(log, starts))
     fitting, advice, tested = advised(log, *halves, mask, settings, options.confidence)
     held, policy = tested.log, advice.target.probabilities[: len(log.states)]
     certificate = Certificate(None, (_DEPENDENT,), {})

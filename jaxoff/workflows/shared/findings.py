@@ -11,7 +11,7 @@ from jaxoff import importance
 from jaxoff.data.blocks import grown, padded_episodes
 from jaxoff.data.episodes import Episodes
 from jaxoff.estimators.transitions import name_of
-from jaxoff.importance.double import doubly_robust_on
+from jaxoff.importance.doubly_robust_estimator import doubly_robust_on
 from jaxoff.intervals.analysis import Interval
 from jaxoff.intervals.fit import Fit, pair_variances, stepwise_variance
 from jaxoff.intervals.problem import Problem

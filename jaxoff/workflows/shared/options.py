@@ -13,8 +13,8 @@ from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.intervals.problem import Settings, read_range
 from jaxoff.logs.assembly import Ends
-from jaxoff.logs.known import Inputs, read_inputs
 from jaxoff.logs.reading import Columns
+from jaxoff.logs.side_information import Inputs, read_inputs
 
 MAX_RESAMPLES = 10**6
 Range = tuple[float, float] | None

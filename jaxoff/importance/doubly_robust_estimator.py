@@ -16,6 +16,7 @@ from jaxoff.runtime import Array, ArrayLike, divide, kernel, lookup, promoting
 from jaxoff.solvers.backup import ending_probability, next_values
 from jaxoff.solvers.chain import induce, pull
 from jaxoff.solvers.checked import solved_values
+from jaxoff.solvers.horizon import recur
 
 Cells = tuple[Layout, Int[Array, " T"]]
 _FOLDS = 2
@@ -66,7 +67,7 @@ def doubly_robust(
 
 
 def doubly_robust_on(weights: Weights, cells: Cells, reward: Array | None) -> Estimate:
-    """Return `doubly_robust` for a caller who knows each step's cell, which spares a sort."""
+    """Compute `doubly_robust` when each step's cell is already known, which saves a sort."""
     return checked(_doubly_robust, _CAUSE, weights, None, None, reward, _FOLDS, cells)
 
 
@@ -101,10 +102,10 @@ def _doubly_robust(
 
 def _errors(
     weights: Weights, model: MDP, initial: Array | None
-) -> tuple[Float[Array, " N"], Float[Array, " T"], Bool[Array, ""]]:
-    """Return the model's value of each start, its error at each step, and whether it has values.
+) -> tuple[Float[Array, " N"] | Float[Array, ""], Float[Array, " T"], Bool[Array, ""]]:
+    """Return the model's value of each start, its error at each step, and whether it was solved.
 
-    One that has none predicts 0 throughout, which leaves the per-decision estimate.
+    A model that cannot be solved predicts 0 everywhere, which gives the per-decision estimate.
     """
     episodes, valid = weights.episodes, model.discount >= 0
     model = with_discount(model, weights.discount)
@@ -112,7 +113,7 @@ def _errors(
         values, trusted = solved_values(induce(model, weights.target), None)
         surprise, solved = _surprise(weights, model, values, slice(None)), trusted.all()
     else:
-        (values, surprise), solved = _backwards(weights, model), jnp.array(True)
+        (values, surprise), solved = _backwards(weights, model, weights.horizon), jnp.array(True)
     predicted = lookup(model.reward.ravel(), pairs(episodes))
     errors = episodes.reward + jnp.where(solved, weights.onward_discount * surprise - predicted, 0)
     start = values[episodes.initial_state] if initial is None else (initial * values).sum()
@@ -120,9 +121,9 @@ def _errors(
 
 
 def _surprise(weights: Weights, model: MDP, values: Array, at: Array | slice) -> Array:
-    """Return v(s') - E v(s') at these steps, given what each shows of its outcome.
+    """Return v(s') - E v(s') at these steps, using as much of each outcome as was observed.
 
-    A discount stop shows nothing and so surprises nothing, which removes the noise of stopping.
+    It is 0 at a step that the discount stopped, which removes the noise of stopping.
     """
     episodes, mean = weights.episodes, next_values(model, values).ravel()
     pair, next_state = pairs(episodes)[at], episodes.next_state[at]
@@ -132,15 +133,17 @@ def _surprise(weights: Weights, model: MDP, values: Array, at: Array | slice) ->
     return jnp.where(episodes.stopped[at], 0, surprise)
 
 
-def _backwards(weights: Weights, model: MDP) -> tuple[Float[Array, " S"], Float[Array, " T"]]:
-    """Run back from the horizon, so that each step meets the values of the time it has left."""
+def _backwards(
+    weights: Weights, model: MDP, horizon: int
+) -> tuple[Float[Array, " S"], Float[Array, " T"]]:
+    """Recur back from the horizon, so that each step uses the values for its remaining time."""
     episodes, chain = weights.episodes, induce(model, weights.target)
 
-    def back(carry: tuple[Array, Array], step: Array) -> tuple[tuple[Array, Array], None]:
-        values, surprise = carry
+    def back(carry: tuple[Array, Array], done: Array) -> tuple[tuple[Array, Array], None]:
+        (values, surprise), step = carry, horizon - 1 - done
         at = jnp.where(step < episodes.lengths, episodes.boundaries[:-1] + step, len(surprise))
         surprise = surprise.at[at].set(_surprise(weights, model, values, at), mode="drop")
         return (chain.reward + chain.discount * pull(chain, values), surprise), None
 
     start = jnp.zeros_like(chain.reward), jnp.zeros_like(weights.decay)
-    return jax.lax.scan(back, start, jnp.arange(weights.horizon), reverse=True)[0]
+    return recur(back, start, horizon)[0]

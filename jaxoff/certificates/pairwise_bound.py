@@ -6,24 +6,36 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
-from jaxoff.certificates.atoms import SIDES, Atoms
+from jaxoff.certificates.outcomes import SIDES, Atoms
 from jaxoff.certificates.question import Question
 from jaxoff.robust import UncertaintySet, evaluate
 from jaxoff.runtime import Array, anywhere, divide, pytree
 
 _SMALLEST_STAKE, _LARGEST_STAKE = 1e-9, 1 - 2**-16
 _NEWTON_STEPS, _NEWTON_TOLERANCE = 30, 0.05
-TOLERANCE = 0.03  # Of the range, over the root of the number of steps.
+# The solver's tolerance: this share of the range of returns, divided by sqrt(number of steps).
+TOLERANCE = 0.03
 
 
 def threshold(visits: Float[Array, "..."], risk: Float[Array, ""]) -> Float[Array, "..."]:
-    """Return c(n) = ln(2 sqrt(n) / risk), which n x KLinf ever reaches with that risk at most."""
+    """Return c(n) = ln(2 sqrt(n) / risk). n x KLinf ever reaches it with probability <= risk."""
     return jnp.log(2 * jnp.sqrt(jnp.maximum(visits, 1)) / risk)
+
+
+class _NewtonState(NamedTuple):
+    stake: Array
+    growth: Array
+    proposal: Array
+    moving: Array
+    going: Array | bool
+    turn: Array | int
 
 
 @pytree
 class KLSet(UncertaintySet):
-    """The laws within `radius` of each pair's outcomes, which may add mass at the floor.
+    """The distributions within KL divergence `radius` of each pair's observed outcomes.
+
+    They may also put mass on the least possible return.
 
     It only has a worst case. The best case is the worst case of the negated rewards.
 
@@ -47,23 +59,24 @@ class KLSet(UncertaintySet):
         mean = atoms.per_pair(self.share * gaps)
         excess = jnp.where(self.share > 0, divide(gaps, atoms.per_atom(mean)) - 1, 0)
 
-        def improve(old: _Search) -> _Search:
+        def improve(old: _NewtonState) -> _NewtonState:
             stake = jnp.where(old.moving, old.proposal, old.stake)
             growth, proposal = self._newton(stake, excess)
             far = abs(proposal - stake) > _NEWTON_TOLERANCE * jnp.minimum(stake, 1 - stake)
             moving = far & (mean > 0)
-            return _Search(stake, growth, proposal, moving, anywhere(moving), old.turn + 1)
+            return _NewtonState(stake, growth, proposal, moving, anywhere(moving), old.turn + 1)
 
-        start = _Search(memory, 0 * mean, memory, mean < 0, True, 0)
+        start = _NewtonState(memory, 0 * mean, memory, mean < 0, True, 0)
         end = jax.lax.while_loop(lambda x: x.going & (x.turn < _NEWTON_STEPS), improve, start)
         least = mean * (1 + jnp.expm1(end.growth - self.radius) / end.stake)
         memory = jnp.where(mean > 0, end.proposal, memory)
         return atoms.floor + jnp.maximum(least, atoms.settled), memory
 
     def _newton(self, stake: Array, excess: Array) -> tuple[Array, Array]:
-        """Return a stake's mean log growth, and a stake nearer to the one with the best bound.
+        """Return a stake's mean log growth, and a Newton step towards the best stake.
 
-        That one tilts the outcomes by `radius`; the divergence's root is nearly linear in it.
+        The best stake tilts the outcomes by a divergence of exactly `radius`. The step uses the
+        square root of the divergence, which is nearly linear in the stake.
         """
         atoms = self.atoms
         gain = atoms.per_atom(stake) * excess
@@ -92,17 +105,8 @@ class KLSet(UncertaintySet):
         return (2 * self.terms + self.radius.shape[1] + 24) * jnp.finfo(size.dtype).eps
 
 
-class _Search(NamedTuple):
-    stake: Array
-    growth: Array
-    proposal: Array
-    moving: Array
-    going: Array | bool
-    turn: Array | int
-
-
 class Box(NamedTuple):
-    """Lower bounds on gaps. The upper bounds are 1 less those of the other side."""
+    """Lower bounds on the gaps. The upper bounds are 1 minus the other side's lower bounds."""
 
     start: Float[Array, "*sides"]
     states: Float[Array, "*sides S"]
@@ -129,7 +133,8 @@ def pairwise_box(
         share = divide(atoms.count, atoms.per_atom(visits))
         terms = atoms.per_pair((share > 0).astype(share.dtype)).max()
         radius = divide(threshold(visits, each), visits)
-        # This only tells the solver when to stop, which at 0 would be before the start's backup.
+        # The solver uses this discount only to decide when to stop. At 0 it would stop before the
+        # start state has been backed up.
         discount = jnp.maximum(question.discount, 0.5)
         models = KLSet(atoms, share, radius, terms, available, discount)
         bound = evaluate(

@@ -1,0 +1,143 @@
+"""The subcommands that read a log (`evaluate`, `improve` and `plan`), and their shared options."""
+
+import argparse
+import os
+import re
+from typing import Any
+
+import jaxoff as jo
+from jaxoff.workflows.shared.files import check_writable, same_file
+
+_ENDS = {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
+_SHARED: dict[str, tuple[str, dict[str, Any]]] = {
+    "discount": (
+        "from 0 to 1, where 1 gives the plain total; needed unless every episode is a single "
+        "terminated step",
+        {"type": float},
+    ),
+    "confidence": ("of each interval (default: %(default)s)", {"type": float, "default": 0.95}),
+    "reward-range": ("bounds on a step's reward; they bring a certified interval", _ENDS),
+    "return-range": ("bounds on the discounted return from any step on; likewise", _ENDS),
+    "horizon": ("count only this many steps towards the value", {"type": int}),
+    "initial": ("start here (default: as the logged episodes do)", {"metavar": "STATE"}),
+    "follow-logged": ("act as the log does in omitted states", {"action": "store_true"}),
+    "independent": (
+        "for the certificate: turn off if the logger adapted, if outcomes decided when it stopped, "
+        "or for pieces of one path",
+        {"action": argparse.BooleanOptionalAction, "default": True},
+    ),
+    "columns": (
+        "the log's own column names, as in episode=patient state=x,y",
+        {"nargs": "+", "action": "extend", "default": [], "metavar": "ROLE=NAME"},
+    ),
+    "ends": (
+        "how an episode ended if its last row has no flag",
+        {"choices": ["terminated", "truncated"]},
+    ),
+    "decimal": ("the decimal mark, if ambiguous", {"choices": [".", ","], "metavar": "MARK"}),
+    "encoding": ("of text files that are not UTF-8, such as cp1252", {}),
+}
+
+
+def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `jaxoff evaluate`."""
+    add = parser.add_argument
+    add("--policy", required=True, action="append", metavar="FILE",
+        help="a table with the columns state, action and optionally probability; repeat the "
+        "option to compare several")  # fmt: skip
+    add("--baseline", metavar="FILE", help="the policy to compare with (default: the logged one)")
+    add("--bootstrap", type=int, default=0, metavar="N", help="resample N times for the interval")
+    add("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
+    add("--csv", metavar="FILE", help="also write the figures to this table")
+    add_shared(parser)
+
+
+def run_evaluate(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
+    """Evaluate the policy, or compare the policies."""
+    options = keywords(args, "bootstrap", "seed")
+    paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
+    check_csv(args, *paths)
+    if len(paths) == 1:
+        return jo.evaluate(args.log, paths[0], **options)
+    baseline = {"baseline": args.baseline} if args.baseline else {}
+    return jo.compare(args.log, {path: path for path in paths}, **baseline, **options)
+
+
+def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `jaxoff improve`."""
+    add = parser.add_argument
+    add("--csv", metavar="FILE",
+        help="if the policy is recommended, write it to this table, which evaluate "
+        "--follow-logged reads")  # fmt: skip
+    add("--allowed", metavar="FILE",
+        help="a table of states and actions; in its states, no other action is taken")  # fmt: skip
+    add("--seed", type=int, default=0, help="draws the held-out half (default: %(default)s)")
+    add_shared(parser, without=("horizon", "follow-logged"))
+
+
+def run_improve(args: argparse.Namespace) -> "jo.Improvement":
+    """Propose and test a policy."""
+    check_csv(args, args.allowed)
+    return jo.improve(args.log, **keywords(args, "allowed", "seed"))
+
+
+def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `jaxoff plan`."""
+    add = parser.add_argument
+    add("--policy", required=True, metavar="FILE", help="the policy that is to be evaluated")
+    add("--width", type=float, required=True, help="of the wanted interval, from end to end")
+    add("--step-limit", type=int, metavar="N",
+        help="cut new episodes after N steps (default: as the log's were)")  # fmt: skip
+    add("--exploration", type=float, default=0, metavar="P",
+        help="the least probability of every action")  # fmt: skip
+    add("--max-loss", type=float, metavar="X",
+        help="the most return that a new episode may earn less than the policy's")  # fmt: skip
+    add("--behavior", metavar="FILE", help="the present logging policy (default: estimated)")
+    add("--csv", metavar="FILE", help="also write the planned behavior to this policy table")
+    add_shared(parser, without=("independent",))
+
+
+def run_plan(args: argparse.Namespace) -> "jo.Plan":
+    """Make the plan."""
+    check_csv(args, args.policy, args.behavior)
+    options = keywords(args, "width", "step_limit", "exploration", "max_loss", "behavior")
+    return jo.plan(args.log, args.policy, **options)
+
+
+def add_shared(parser: argparse.ArgumentParser, *, without: tuple[str, ...] = ()) -> None:
+    """Declare the log, and the options that say how to read and evaluate it."""
+    log = "a CSV or Parquet file with the columns episode, state, action and reward"
+    parser.add_argument("log", help=log)
+    group = parser.add_argument_group("reading and evaluating the log")
+    for name, (text, settings) in _SHARED.items():
+        if name not in without:
+            group.add_argument(f"--{name}", help=text, **settings)
+
+
+def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
+    """Return the shared options and a subcommand's `own` as keyword arguments for its workflow."""
+    names = [*(name.replace("-", "_") for name in _SHARED), *own]
+    options = {name: getattr(args, name) for name in names if name in args}
+    pairs = (pair for text in args.columns for pair in re.split(r",(?=\w+=)", text))
+    return options | {"columns": dict(map(_column, pairs)) or None}
+
+
+def check_csv(args: argparse.Namespace, *others: str | None) -> None:
+    """Refuse a `--csv` that cannot be written, or that names the log or another input."""
+    if args.csv:
+        protect_inputs("--csv", args.csv, args.log, *others)
+        check_writable(args.csv)
+
+
+def protect_inputs(option: str, output: str, *inputs: str | None) -> None:
+    """Refuse an output that is an input file, by whatever name."""
+    for name in filter(None, inputs):
+        if os.path.isfile(output) and same_file(output, os.path.expanduser(name)):
+            raise ValueError(f"{option} {output} would overwrite the input {name}")
+
+
+def _column(text: str) -> tuple[str, list[str]]:
+    role, equals, names = text.partition("=")
+    if not equals:
+        raise ValueError(f"--columns takes ROLE=NAME, as in episode=patient; got {text!r}")
+    return role, names.split(",") if names else []
