@@ -25,7 +25,7 @@ benchmark: $(VENV)/.experiments
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
 
 calibration: $(VENV)/.core
-	$(BIN)/python -m experiments.calibration --quick $(ARGS)
+	$(BIN)/python -m experiments.calibration $(ARGS)
 
 experiments: $(VENV)/.experiments
 	$(BIN)/python -m experiments.paper $(ARGS)

@@ -18,9 +18,7 @@ import pytest
 
 from tests import shapes
 
-# The subpackages whose shape annotations the tests do not check.
-UNCHECKED = ("intervals", "estimators", "decisions", "planning", "methods", "workflows")
-shapes.install("jaxoff", exempt=UNCHECKED)
+shapes.install("jaxoff")
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,12 @@ from typing import Any
 import jaxoff as jo
 from jaxoff.workflows.shared.files import check_writable, same_file
 
+ESTIMATORS = ("sample_mean", "projected", "deterministic_favored", "minimax", "dirichlet")
+UNSEEN: dict[str, Any] = {
+    "default": "pooled",
+    "choices": ["pooled", "self_loop", "terminate"],
+    "help": "the rule for pairs without data (default: %(default)s)",
+}
 _ENDS = {"type": float, "nargs": 2, "metavar": ("LOW", "HIGH")}
 _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "discount": (
@@ -46,6 +52,9 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
         help="a table with the columns state, action and optionally probability; repeat the "
         "option to compare several")  # fmt: skip
     add("--baseline", metavar="FILE", help="the policy to compare with (default: the logged one)")
+    add("--estimator", default="sample_mean", choices=ESTIMATORS, metavar="NAME",
+        help=f"one of {', '.join(ESTIMATORS)} (default: %(default)s)")  # fmt: skip
+    add("--unseen", **UNSEEN)
     add("--bootstrap", type=int, default=0, metavar="N", help="resample N times for the interval")
     add("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
     add("--csv", metavar="FILE", help="also write the figures to this table")
@@ -54,9 +63,10 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_evaluate(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
     """Evaluate the policy, or compare the policies."""
-    options = keywords(args, "bootstrap", "seed")
+    options = keywords(args, "unseen", "bootstrap", "seed")
     paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
     check_csv(args, *paths)
+    options["estimator"] = getattr(jo.estimators, args.estimator)
     if len(paths) == 1:
         return jo.evaluate(args.log, paths[0], **options)
     baseline = {"baseline": args.baseline} if args.baseline else {}

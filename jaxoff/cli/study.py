@@ -5,10 +5,9 @@ import re
 from typing import Any
 
 import jaxoff as jo
-from jaxoff.cli.log_commands import protect_inputs
+from jaxoff.cli.log_commands import ESTIMATORS, UNSEEN, protect_inputs
 
 _SYNTHETIC = ("chain", "garnet", "gridworld", "riverswim", "figure_one")
-_ESTIMATORS = ("sample_mean", "projected", "deterministic_favored", "minimax", "dirichlet")
 _POLICIES = (
     "uniform; optimal; expert (icu_sepsis only); optimal:0.2 or expert:0.2, which act uniformly "
     "one time in five; or a .npy file of [S, A] probabilities or [S] actions"
@@ -28,10 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-episodes", type=float, nargs="+", default=[1000], metavar="N",
         help="episodes per dataset, such as 100 1e6 (default: 1000)")  # fmt: skip
     add("--num-datasets", type=float, default=1024, metavar="D", help="(default: %(default)s)")
-    add("--estimator", nargs="+", default=["sample_mean"], choices=_ESTIMATORS, metavar="NAME",
-        help=f"one or more of {', '.join(_ESTIMATORS)} (default: sample_mean)")  # fmt: skip
-    add("--unseen", default="pooled", choices=["pooled", "self_loop", "terminate"],
-        help="the rule for pairs without data (default: %(default)s)")  # fmt: skip
+    add("--estimator", nargs="+", default=["sample_mean"], choices=ESTIMATORS, metavar="NAME",
+        help=f"one or more of {', '.join(ESTIMATORS)} (default: sample_mean)")  # fmt: skip
+    add("--unseen", **UNSEEN)
     add("--estimate-reward", action="store_true", help="do not take the mean rewards as known")
     add("--estimate-initial", action="store_true", help="do not take the start law as known")
     add("--horizon", type=int, help="count only this many steps towards the value")

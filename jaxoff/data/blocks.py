@@ -3,7 +3,6 @@
 import dataclasses
 import itertools
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -13,12 +12,12 @@ from jaxtyping import Bool, Int
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes, map_steps
 from jaxoff.data.layout import Layout
-from jaxoff.runtime import Array, num_cores, run_starts
+from jaxoff.runtime import Array, in_parallel, run_starts
 from jaxoff.runtime.distinct import take
 from jaxoff.runtime.tuning import bucket
 
 T = TypeVar("T")
-Index = slice | Int[np.ndarray, " M"]
+Index = slice | Int[np.ndarray, " _M"]
 BLOCK = 2**17
 _SMALL = 2**14  # Up to this many cells, waste costs nothing beside a compilation.
 
@@ -51,8 +50,7 @@ def map_blocks(
     def block(span: tuple[int, int]) -> T:
         return run(*select(episodes, slice(*span) if order is None else order[slice(*span)]))
 
-    with ThreadPoolExecutor(num_cores()) as pool:
-        return list(pool.map(block, itertools.pairwise(edges)))
+    return in_parallel(block, list(itertools.pairwise(edges)))
 
 
 def select(episodes: Episodes, chosen: Index, limit: int | None = None) -> tuple[Episodes, Index]:

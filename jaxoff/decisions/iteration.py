@@ -38,7 +38,7 @@ class Choice:
         return Choice(self.policy, jnp.where(converged, self.value, jnp.nan), converged)
 
 
-class _Search(NamedTuple):
+class _Round(NamedTuple):
     policy: Array
     values: Array
     trusted: Array
@@ -56,7 +56,7 @@ def iterate(mdp: MDP, baseline: Float[Array, "S A"], respond: Respond, slack: fl
     """
     live, eps = ~mdp.terminal, jnp.finfo(baseline.dtype).eps
 
-    def step(old: _Search) -> _Search:
+    def step(old: _Round) -> _Round:
         chain = induce(mdp, old.trial)
         charged = dataclasses.replace(chain, reward=chain.reward - old.charge)
         values, trusted = solved_values(charged, None)
@@ -66,7 +66,7 @@ def iterate(mdp: MDP, baseline: Float[Array, "S A"], respond: Respond, slack: fl
         spread = jnp.where(mdp.available, jnp.abs(q - values[:, None]), 0).max()
         switch = live & trusted & (gain > slack * spread + 32 * eps * jnp.abs(q).max())
         sound = from_start(mdp, trusted) & (trusted | ~old.trusted).all() & (mdp.discount >= 0)
-        return _Search(
+        return _Round(
             policy=jnp.where(sound, old.trial, old.policy),
             values=values,
             trusted=trusted,
@@ -79,6 +79,6 @@ def iterate(mdp: MDP, baseline: Float[Array, "S A"], respond: Respond, slack: fl
 
     zeros, limit = jnp.zeros_like(mdp.initial), 10 * mdp.num_states + 200
     flags = jnp.int32(0), jnp.array(True), jnp.array(True)
-    start = _Search(baseline, zeros, zeros > 0, baseline, zeros, *flags)
+    start = _Round(baseline, zeros, zeros > 0, baseline, zeros, *flags)
     end = jax.lax.while_loop(lambda s: s.going & (s.count < limit), step, start)
     return Choice(end.policy, (mdp.initial * end.values).sum(), ~end.going).flagged(end.sound)

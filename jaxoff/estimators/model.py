@@ -75,7 +75,7 @@ def check_estimator(estimator: object) -> None:
 
 def read_known(
     counts: Counts, discount: ArrayLike, reward: ArrayLike, initial: ArrayLike
-) -> tuple[Float[Array, ""], Table | None, Float[Array, " S"] | None]:
+) -> tuple[Float[Array, ""], Table | Float[Array, "S A"] | None, Float[Array, " S"] | None]:
     """Check the counts and what is known besides. Invalid traced inputs make the discount NaN."""
     valid, dtype = check_counts(counts), counts.cells.sum.dtype
     if not (reward is None or isinstance(reward, OutcomeRewards)):
@@ -96,7 +96,7 @@ def read_known(
 def _estimate(
     counts: Counts,
     discount: Array,
-    reward: Table | None,
+    reward: Table | Float[Array, "S A"] | None,
     initial: Array | None,
     unseen: Unseen,
     estimator: Estimator,

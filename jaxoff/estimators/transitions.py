@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Real
 
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts
@@ -124,7 +124,7 @@ def dirichlet(counts: Counts, discount: Float[Array, ""], *, concentration: Arra
     return _smoothed(counts, jnp.full_like(counts.outcomes, prior * counts.num_states))
 
 
-def _root(n: Float[Array, "S A"]) -> Float[Array, "S A"]:
+def _root(n: Real[Array, "S A"]) -> Float[Array, "S A"]:
     return jnp.where(n > 0, jnp.sqrt(jnp.where(n > 0, n, 1)), 0)
 
 

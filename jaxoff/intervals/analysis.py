@@ -89,19 +89,22 @@ class Analysis:
         value, by_step = measured(ours.point, theirs.point)
         extremes = measured(ours.low, theirs.high), measured(ours.high, theirs.low)
         ends, variances = (xp.stack(x) for x in zip(*extremes, strict=True))
-        error, stepwise = self.error(index, baseline, confidence), xp.maximum(variances, by_step)
-        margin = normal_quantile(confidence) * xp.sqrt(stepwise)
-        margin = corrections.stepwise_floor(error.margin, margin)
+        error = self.error(index, baseline, confidence)
+        own = normal_quantile(confidence) * xp.sqrt(variances)
 
         lacking = ((visits == 0) & problem.layout.available).any(axis=1)
-        effects = misses(problem, ours, theirs)
-        missed = effects.margin(margin, visits, lacking, ours.num_returns, confidence)
-        margin = corrections.unbounded(xp.maximum(margin, missed), ours.plausible.scaleless)
+        shown, effects = xp.maximum(error.margin, own), misses(problem, ours, theirs)
+        missed = effects.margin(shown, visits, lacking, ours.num_returns, confidence)
+        missed = corrections.unbounded(xp.maximum(missed, 0), ours.plausible.scaleless)
 
         # Multiplied by OUTWARD, the lower end is treated just like the upper one.
+        centre = OUTWARD * value
+        ends = xp.maximum(OUTWARD * ends, centre)
+        outer = xp.maximum(
+            corrections.stepwise_floor(centre + error.margin, ends + own), ends + missed
+        )
         limits = self._limits(ours, None if baseline is None else theirs, by_step)
-        outer = xp.minimum(xp.maximum(OUTWARD * ends, OUTWARD * value) + margin, OUTWARD * limits)
-        lower, upper = OUTWARD * xp.maximum(outer, OUTWARD * value) + 0.0
+        lower, upper = OUTWARD * xp.maximum(xp.minimum(outer, OUTWARD * limits), centre) + 0.0
 
         variance = corrections.stepwise_floor(error.variance, by_step)
         guessed = noise * (ours.point.occupancy - theirs.point.occupancy) * (visits == 0)

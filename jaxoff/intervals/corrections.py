@@ -21,7 +21,7 @@ def normal_quantile(confidence: float) -> float:
     return -statistics.NormalDist().inv_cdf((1 - confidence) / 2)
 
 
-def student_quantile(confidence: float, freedom: Float[Array, ""]) -> Float[Array, ""]:
+def student_quantile(confidence: float, freedom: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
     """Return the same for Student's law, to about four digits. Freedom below 1 counts as 1."""
     xp, grid = namespace(freedom), np.append(0, 1 / _FREEDOM).astype(freedom.dtype)
     table = _log_quantiles(confidence).astype(freedom.dtype)

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from jaxoff.data.layout import successor_values
 from jaxoff.intervals import corrections
@@ -182,7 +182,7 @@ class Misses:
         self,
         shown: Float[Array, " 2"],
         visits: Float[Array, "S A"],
-        lacking: Float[Array, " S"],
+        lacking: Shaped[Array, " S"],
         returns: Float[Array, ""],
         confidence: float,
     ) -> Float[Array, " 2"]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts, Tally, frequencies
@@ -15,7 +15,8 @@ from jaxoff.estimators.model import estimate, read_known
 from jaxoff.estimators.pooling import PairSteps
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
-from jaxoff.runtime import Array, ArrayLike, cast, divide, fetched, namespace, pytree
+from jaxoff.runtime import Array, ArrayLike, cast, fetched, namespace, pytree
+from jaxoff.solvers.horizon import range_of_returns
 
 MAX_STAGE_VALUES = 2**28  # A finite horizon keeps one value for each step and state: 2 GB.
 
@@ -109,7 +110,7 @@ class Problem:
         return self.layout.per_pair(cells) + stopped + censored
 
 
-def joined(cells: Array, stopped: Array, censored: Array) -> Float[Array, " B"]:
+def joined(cells: Array, stopped: Array, censored: Array) -> Shaped[Array, " B"]:
     """Put the entries of the three kinds of bins end to end."""
     parts = cells, stopped, censored
     return namespace(parts).concatenate([part.ravel() for part in parts])
@@ -151,7 +152,9 @@ def _checked(settings: Settings, counts: Counts) -> Settings:
     discount, reward, initial = jax.tree.map(lambda x: cast(x, dtype), known)
     rewards = read_range("reward_range", settings.reward_range, dtype)
     returns = read_range("return_range", settings.return_range, dtype)
-    returns = _tightened(returns, rewards, discount, horizon)
+    implied = range_of_returns(rewards, discount, horizon, round_outwards=False)
+    xp = namespace(returns, implied)
+    returns = xp.stack([xp.maximum(returns[0], implied[0]), xp.minimum(returns[1], implied[1])])
     return dataclasses.replace(
         settings,
         discount=discount,
@@ -168,13 +171,3 @@ def read_range(name: str, ends: ArrayLike, dtype: np.dtype) -> Float[Array, " 2"
     if ends is None:
         return np.array([-np.inf, np.inf], dtype)
     return cast(checks.number_range(name, ends, bounded=False)[0], dtype)
-
-
-def _tightened(returns: Array, rewards: Array, discount: Array, horizon: int | None) -> Array:
-    """Add what bounds on rewards say about an episode of one step or more."""
-    xp = namespace(returns, rewards, discount)
-    steps = np.inf if horizon is None else horizon
-    length = xp.where(discount < 1, divide(1 - discount**steps, 1 - discount), steps)
-    outward = np.array([-1, 1], returns.dtype)
-    longest = rewards * xp.where(outward * rewards > 0, length, 1)
-    return (outward * xp.minimum(outward * returns, outward * longest)).astype(returns.dtype)

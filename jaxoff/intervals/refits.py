@@ -60,7 +60,7 @@ class Models(NamedTuple):
         arrivals: The dataset's law of successors, if any policy needs it.
     """
 
-    reward: Float[Array, "P B"]
+    reward: Float[Array, " P #B"]
     frequency: Float[Array, "P B"]
     own: Float[Array, "P B"]
     pooled: Float[Array, "P B"]
@@ -125,7 +125,7 @@ def induce(
 
 
 def start_values(
-    chains: Chains, initial: Float[Array, "S B"], target: Listed, horizon: int | None
+    chains: Chains, initial: Float[Array, " S #B"], target: Listed, horizon: int | None
 ) -> Float[Array, " B"]:
     """Return the value of each chain, or NaN where it cannot be solved."""
     if horizon is not None:

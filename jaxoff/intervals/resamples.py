@@ -12,7 +12,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray, UInt32
 
 from jaxoff.data.blocks import Tallied
 from jaxoff.data.episodes import cluster_of
@@ -65,7 +65,7 @@ def reestimate(
     settings: Settings,
     policies: Sequence[tuple[Target, Imputed]],
     key: PRNGKeyArray,
-    numbers: Int[Array, " B"],
+    numbers: UInt32[Array, " B"],
 ) -> Float[Array, "B M"]:
     """Resample any estimator, by counting the episodes again. `resample` is quicker by far."""
     episodes, layout = data.episodes, data.counts.layout

@@ -62,7 +62,7 @@ class Forecast:
         # Spread that the data may never show must not excuse the allowance for rare outcomes.
         both = xp.stack([variance, self._variance(steps, episodes, self.shown)])
         reach, sure = student_quantile(self.confidence, freedom) * xp.sqrt(both + 1e-300)
-        least = self._allowance(steps, missed, episodes, sure)
+        least = self._allowance(steps, missed, episodes, xp.stack([sure, sure]))
         return xp.maximum(reach, least).sum() + self.skew * variance + (self.unseen * missed).sum()
 
     def shares(self) -> Float[np.ndarray, "S A"]:

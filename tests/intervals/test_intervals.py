@@ -114,6 +114,7 @@ def test_both_intervals_lower_for_cuda():
     assert_lowers_for_cuda(run, keys(1)[0], walked(2, 5))
 
 
+@pytest.mark.slow
 def test_a_study_finds_the_nominal_coverage_and_width():
     result = jo.study(
         jax.random.key(0), jo.envs.chain(), REF_BEHAVIOR, REF_TARGET, 300, 512,

@@ -183,8 +183,8 @@ def test_coverage_takes_a_report_even_with_a_loop_by_accident(axis):
     assert report.visits.tolist() == [[9, 0], [1, 1]]
     marks = drawn(jo.plot.coverage(report, axis=axis))
     np.testing.assert_allclose(marks["a, x"].get_xydata(), [[1, 9]])
-    # It enters b one time in nine, and then borrows the whole log's row: 2 of 11 steps lead to b.
-    np.testing.assert_allclose(marks["b, x"].get_xydata(), [[1 / 9 / (1 - 2 / 11), 1]])
+    # It enters b one time in nine, where the log's mean return stands in for the rest.
+    np.testing.assert_allclose(marks["b, x"].get_xydata(), [[1 / 9, 1]])
     assert "occupancy" not in report.to_dict()
     with pytest.raises(TypeError, match="with an occupancy"):
         jo.plot.coverage(jo.logs.read(log, ends="terminated"))

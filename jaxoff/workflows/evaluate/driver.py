@@ -13,7 +13,7 @@ from jaxoff.workflows.shared import findings, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess
 from jaxoff.workflows.shared.certify import certify
 from jaxoff.workflows.shared.options import Options, Range
-from jaxoff.workflows.shared.report import Estimate, Report
+from jaxoff.workflows.shared.report import Quantity, Report
 
 
 def evaluate(
@@ -117,13 +117,13 @@ def compare(
         raise TypeError("policies must be a dictionary from names to policies, and not empty")
     if baseline not in (*policies, LOGGED):
         raise ValueError(f"baseline is {baseline!r}; expected one of {[*policies, LOGGED]}")
-    if unknown := set(options) - set(evaluate.__kwdefaults__ or ()):
+    if unknown := set(options) - {field.name for field in dataclasses.fields(Options)}:
         raise TypeError(f"compare has no option {unknown.pop()!r}")
     given = Options(discount, confidence, reward_range, return_range, **options)
     reports, assessment = _evaluated(log, policies, given)
 
-    def difference(name: str, other: str) -> Estimate:
-        return findings.as_estimate(assessment.interval(name, other))
+    def difference(name: str, other: str) -> Quantity:
+        return findings.as_quantity(assessment.interval(name, other))
 
     others = [x for x in policies if x != baseline]
     if baseline == LOGGED and not assessment.behavior_ends:

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxoff.workflows.shared.report import Estimate, Report
+from jaxoff.workflows.shared.report import Quantity, Report
 from jaxoff.workflows.shared.result import Result, Section, quoted, span
 
 
@@ -22,8 +22,8 @@ class Comparison(Result):
 
     reports: Mapping[str, Report]
     baseline: str
-    differences: Mapping[str, Estimate]
-    difference: Callable[[str, str], Estimate] = dataclasses.field(repr=False)
+    differences: Mapping[str, Quantity]
+    difference: Callable[[str, str], Quantity] = dataclasses.field(repr=False)
     discount: float
 
     def __getitem__(self, name: str) -> Report:

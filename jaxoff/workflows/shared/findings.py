@@ -3,13 +3,11 @@
 import functools
 import math
 from collections.abc import Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
 from jaxoff import importance
 from jaxoff.data.blocks import grown, padded_episodes
-from jaxoff.data.episodes import Episodes
 from jaxoff.estimators.transitions import name_of
 from jaxoff.importance.doubly_robust_estimator import doubly_robust_on
 from jaxoff.intervals.analysis import Interval
@@ -17,41 +15,36 @@ from jaxoff.intervals.fit import Fit, pair_variances, stepwise_variance
 from jaxoff.intervals.problem import Problem
 from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
-from jaxoff.runtime import Array, inheriting, kernel, workflow_settings
+from jaxoff.runtime import Array, Job, kernel, workflow_settings
 from jaxoff.workflows.shared import diagnostics, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment
 from jaxoff.workflows.shared.certify import Certificate
-from jaxoff.workflows.shared.report import Estimate, Report, UnseenPair, VarianceSource, Weighted
+from jaxoff.workflows.shared.report import Quantity, Report, UnseenPair, VarianceSource, Weighted
 
 _FEW_EPISODES, _NEGLIGIBLE = 30, 1e-3
 
 
-def as_estimate(found: Interval) -> Estimate:
+def as_quantity(found: Interval) -> Quantity:
     """Return an interval as plain numbers."""
     ends = float(found.lower), float(found.upper)
-    return Estimate(float(found.value), float(found.stderr), ends)
+    return Quantity(float(found.value), float(found.stderr), ends)
 
 
 def reports(assessment: Assessment, certificates: Mapping[str, Certificate]) -> dict[str, Report]:
     """Return the report of each policy, given what `certify` made of it."""
-    log, analysis, beside = assessment.log, assessment.analysis, ThreadPoolExecutor(1)
+    log, analysis = assessment.log, assessment.analysis
     problem, episodes = analysis.problem, log.episodes
     # These run in compiled code, which leaves the interpreter to the rest of the reports.
-    opinion = functools.partial(
-        inheriting(weighted_estimates), episodes, assessment.data.cell, problem
-    )
     opinions = {
-        name: beside.submit(opinion, assessment.fit(name).target.policy(problem.counts))
-        for name in certificates
+        name: Job(functools.partial(weighted_estimates, assessment, name)) for name in certificates
     }
-    beside.shutdown(wait=False)
-    behavior = as_estimate(assessment.interval(LOGGED)) if assessment.behavior_ends else None
+    behavior = as_quantity(assessment.interval(LOGGED)) if assessment.behavior_ends else None
     calibration = diagnostics.calibration(assessment)
 
     def report(name: str, certificate: Certificate) -> Report:
         fit, found = assessment.fit(name), assessment.interval(name)
         dependence = diagnostics.dependence(episodes, problem, fit.values)
-        gain = None if behavior is None else as_estimate(assessment.interval(name, LOGGED))
+        gain = None if behavior is None else as_quantity(assessment.interval(name, LOGGED))
         weighted, cautions = opinions[name].result()
         remarks = (
             *notes.on_unseen(problem, fit, float(found.unseen_probability)),
@@ -63,7 +56,7 @@ def reports(assessment: Assessment, certificates: Mapping[str, Certificate]) -> 
             *certificate.notes,
         )
         return Report(
-            **vars(as_estimate(found)),
+            **vars(as_quantity(found)),
             certified=certificate.interval,
             unseen_probability=float(found.unseen_probability),
             unseen=tuple(
@@ -107,10 +100,9 @@ def _variance_sources(log: Log, problem: Problem, fit: Fit) -> tuple[VarianceSou
     )
 
 
-def weighted_estimates(
-    episodes: Episodes, cell: Array, problem: Problem, policy: Array
-) -> tuple[dict[str, Weighted], list[str]]:
+def weighted_estimates(assessment: Assessment, name: str) -> tuple[dict[str, Weighted], list[str]]:
     """Return the per-decision and doubly robust estimates, and notes on how far to trust them."""
+    (episodes, _, cell), problem = assessment.data, assessment.analysis.problem
     if episodes.behavior_probability is None or not (episodes.initial_state >= 0).any():
         return {}, []
     layout, settings, estimates, notes = problem.layout, problem.settings, {}, []
@@ -119,7 +111,7 @@ def weighted_estimates(
     with workflow_settings():
         weights = importance.weigh(
             padded_episodes(episodes, layout.available),
-            policy,
+            assessment.fit(name).target.policy(problem.counts),
             settings.discount,
             discount_stops=bool(episodes.stopped.any()),
             horizon=problem.settings.horizon,

@@ -14,7 +14,7 @@ _LISTED = 5
 
 
 @dataclasses.dataclass(frozen=True)
-class Estimate:
+class Quantity:
     """A value or a paired difference, with its standard error and approximate interval."""
 
     value: float
@@ -121,8 +121,8 @@ class Report(Result):
     certified: tuple[float, float] | None
     unseen_probability: float
     unseen: tuple[UnseenPair, ...]
-    behavior: Estimate | None
-    gain: Estimate | None
+    behavior: Quantity | None
+    gain: Quantity | None
     importance: Mapping[str, Weighted]
     calibration: Calibration | None
     dependence: Mapping[str, float | None]
@@ -144,9 +144,9 @@ class Report(Result):
     visits: Int[np.ndarray, "S A"] = dataclasses.field(repr=False)
 
     @property
-    def estimate(self) -> Estimate:
+    def estimate(self) -> Quantity:
         """The value, its standard error and its interval."""
-        return Estimate(self.value, self.stderr, self.interval)
+        return Quantity(self.value, self.stderr, self.interval)
 
     def rows(self) -> list[dict[str, Any]]:
         """Return one record for each figure, as `pandas.DataFrame` reads. Labels are text."""

@@ -106,7 +106,7 @@ def study(
             estimator=names if several else names[0],
         )
 
-        def compute(numbers: range, limit: int | None = None) -> Iterator[kernels.Scores]:
+        def compute(numbers: range, limit: int | None = None) -> Iterator[kernels.Results]:
             for part in chunks(
                 run,
                 numbers,
@@ -119,7 +119,7 @@ def study(
                 check_faults(part.estimates, names)
                 yield part
 
-        def complete(first: kernels.Scores) -> Head:
+        def complete(first: kernels.Results) -> Head:
             return head._replace(optimum=None if first.achieved is None else _optimum(mdp, horizon))
 
         if output is not None:

@@ -22,7 +22,7 @@ from jaxtyping import PRNGKeyArray
 from jaxoff.runtime.chunks import joined
 from jaxoff.runtime.devices import from_all_processes, processes_agree
 from jaxoff.sampling.graph import Request
-from jaxoff.workflows.study.kernels import Scores, Task
+from jaxoff.workflows.study.kernels import Results, Task
 from jaxoff.workflows.study.result import Head, Study, assemble, told
 
 FORMAT, VERSION = "jaxoff-study", 1
@@ -31,7 +31,7 @@ FORMAT, VERSION = "jaxoff-study", 1
 class _Stored(NamedTuple):
     head: Head
     settings: dict[str, Any]
-    parts: list[Scores]
+    parts: list[Results]
     size: int  # In bytes, up to the end of the last whole line.
 
 
@@ -71,8 +71,8 @@ def describe(key: PRNGKeyArray, request: Request, task: Task) -> dict[str, Any]:
 def resumed(
     path: Path,
     settings: dict[str, Any],
-    compute: Callable[..., Iterator[Scores]],
-    complete: Callable[[Scores], Head],
+    compute: Callable[..., Iterator[Results]],
+    complete: Callable[[Results], Head],
     num_datasets: int,
 ) -> Study:
     """Compute the datasets that the file lacks, adding each chunk to it."""
@@ -138,7 +138,7 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
 
 
 def _check_same(
-    path: Path, stored: _Stored, head: Head, settings: dict[str, Any], first: Scores
+    path: Path, stored: _Stored, head: Head, settings: dict[str, Any], first: Results
 ) -> None:
     asked = settings | {"num_episodes": head.num_episodes, "estimator": head.estimator}
     found = stored.settings | stored.head._asdict()
@@ -193,7 +193,7 @@ def _header(path: Path, line: bytes) -> tuple[Head, dict[str, Any]]:
     raise ValueError(f"{path} has format version {version}, which needs a newer jaxoff")
 
 
-def _chunk(place: str, line: bytes, first: int, head: Head) -> Scores:
+def _chunk(place: str, line: bytes, first: int, head: Head) -> Results:
     shape = len(np.unique(head.num_episodes)), np.size(head.estimator)
     try:
         record = json.loads(line)
@@ -201,13 +201,13 @@ def _chunk(place: str, line: bytes, first: int, head: Head) -> Scores:
             name: None
             if record[name] is None
             else np.array(record[name], bool if name == "missed" else float)
-            for name in Scores._fields
+            for name in Results._fields
         }
         sound = all(
             x is None or x.shape == (len(record["estimates"]), *shape) for x in fields.values()
         )
         if sound and record["first"] == first:
-            return Scores(**fields)
+            return Results(**fields)
     except (ValueError, KeyError, TypeError):
         pass
     raise ValueError(f"{place} is not the chunk from dataset {first}; cut the file off before it")

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float, Key, PRNGKeyArray
 
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts
@@ -63,18 +63,18 @@ class Task:
         }
 
 
-class Scores(NamedTuple):
+class Results(NamedTuple):
     """The per-dataset fields of `Study`, with the methods on the last axis.
 
     A field that no method fills is None, and NaN for the methods that do not if another does.
     """
 
-    estimates: Float[Array, "... M"]
-    missed: Bool[Array, "... M"]
-    truths: Float[Array, "... M"]
-    achieved: Float[Array, "... M"] | None
-    lower: Float[Array, "... M"] | None
-    upper: Float[Array, "... M"] | None
+    estimates: Float[Array, "*shape"]
+    missed: Bool[Array, "*shape"]
+    truths: Float[Array, "*shape"]
+    achieved: Float[Array, "*shape"] | None
+    lower: Float[Array, "*shape"] | None
+    upper: Float[Array, "*shape"] | None
 
 
 def make_task(
@@ -115,7 +115,7 @@ def _truth(mdp: MDP, policy: Array, horizon: int | None) -> tuple[tuple[Array, A
 
 def prepare(
     key: PRNGKeyArray, request: Request, task: Task, sizes: list[int], methods: tuple[Method, ...]
-) -> tuple[Callable[[np.ndarray], Scores], float]:
+) -> tuple[Callable[[np.ndarray], Results], float]:
     """Return a map from dataset numbers to [datasets, sizes, methods] scores, and bytes each."""
     counts.refuse_if_too_long(request, sizes[-1])
     shared, whole = replicated(task), any(method.needs_episodes for method in methods)
@@ -147,7 +147,7 @@ def _from_counts(
     steps: list[int],
     methods: tuple[Method, ...],
     datasets: np.ndarray,
-) -> Scores:
+) -> Results:
     keys, drawn, parts = _keys(key, datasets), None, []
     for stage, draw, step in zip(itertools.count(), draws, steps):
         new = _draw(keys, draw, np.int64(step), np.uint32(stage))
@@ -164,26 +164,28 @@ def _from_episodes(
     rooms: list[int],
     methods: tuple[Method, ...],
     datasets: np.ndarray,
-) -> Scores:
+) -> Results:
     keys = _keys(key, datasets)
     paths = _paths(keys, tables, sizes[-1], rooms[-1])
     parts = [_score_paths(keys, task, paths, methods, *x) for x in zip(sizes, rooms, strict=True)]
     return _stacked(parts)
 
 
-def _stacked(parts: list[Scores]) -> Scores:
+def _stacked(parts: list[Results]) -> Results:
     return jax.tree.map(lambda *xs: np.stack(xs, axis=1), *parts)
 
 
 @kernel()
-def _keys(key: PRNGKeyArray, datasets: Array) -> PRNGKeyArray:
+def _keys(key: PRNGKeyArray, datasets: Array) -> Key[Array, " D"]:
     # Under `vmap`, an "rbg" generator draws the whole batch from its first key.
     fold = functools.partial(jax.random.fold_in, key)
     return jax.vmap(fold)(datasets) if _is_threefry(key) else jax.lax.map(fold, datasets)
 
 
 @kernel()
-def _draw(keys: PRNGKeyArray, draw: Draw, num_episodes: Array, stage: Array) -> tuple[Array, Array]:
+def _draw(
+    keys: Key[Array, " D"], draw: Draw, num_episodes: Array, stage: Array
+) -> tuple[Array, Array]:
     def one(shared: tuple[Draw, Array, Array], key: PRNGKeyArray) -> tuple[Array, Array]:
         return counts.draw_arcs(key, shared[0], shared[1], np.True_, shared[2])
 
@@ -191,15 +193,17 @@ def _draw(keys: PRNGKeyArray, draw: Draw, num_episodes: Array, stage: Array) -> 
 
 
 @kernel("num_episodes", "capacity")
-def _paths(keys: PRNGKeyArray, tables: walking.Tables, num_episodes: int, capacity: int) -> Paths:
+def _paths(
+    keys: Key[Array, " D"], tables: walking.Tables, num_episodes: int, capacity: int
+) -> Paths:
     return spread(lambda t, key: draw_paths(key, t, np.True_, num_episodes, capacity), tables, keys)
 
 
 @kernel("methods")
 def _score_counts(
-    keys: PRNGKeyArray, task: Task, drawn: tuple[Array, Array], methods: tuple[Method, ...]
-) -> Scores:
-    def one(task: Task, key: PRNGKeyArray, drawn: tuple[Array, Array]) -> Scores:
+    keys: Key[Array, " D"], task: Task, drawn: tuple[Array, Array], methods: tuple[Method, ...]
+) -> Results:
+    def one(task: Task, key: PRNGKeyArray, drawn: tuple[Array, Array]) -> Results:
         return _score(key, task, tally_arcs(task.legend, *drawn), None, methods)
 
     return spread(one, task, keys, drawn, tile=_tile(task, 0))
@@ -207,14 +211,14 @@ def _score_counts(
 
 @kernel("methods", "num_episodes", "capacity")
 def _score_paths(
-    keys: PRNGKeyArray,
+    keys: Key[Array, " D"],
     task: Task,
     paths: Paths,
     methods: tuple[Method, ...],
     num_episodes: int,
     capacity: int,
-) -> Scores:
-    def one(task: Task, key: PRNGKeyArray, paths: Paths) -> Scores:
+) -> Results:
+    def one(task: Task, key: PRNGKeyArray, paths: Paths) -> Results:
         paths = paths.first(num_episodes, capacity, len(task.legend.event))
         whole = any(method.needs_episodes for method in methods)
         steps = as_episodes(task.legend, paths) if whole else None
@@ -233,13 +237,13 @@ def _score(
     tallied: Counts,
     steps: Episodes | None,
     methods: tuple[Method, ...],
-) -> Scores:
+) -> Results:
     known = task.legend.behavior, task.target, task.mdp.discount, task.reward, task.initial
     settings = task.unseen, task.horizon, task.step_limit, task.outcome_reward
     data = Dataset(tallied, steps, _own_key(key), *known, *settings)
     missed = (task.needed & (tallied.outcomes == 0)).any()
     fields = zip(*(_run(method, task, data, missed) for method in methods), strict=True)
-    return Scores(*map(_over_methods, fields))
+    return Results(*map(_over_methods, fields))
 
 
 def _own_key(key: PRNGKeyArray) -> PRNGKeyArray:
@@ -260,7 +264,7 @@ def _over_methods(field: tuple[Array | None, ...]) -> Array | None:
     return jnp.stack([jnp.nan if x is None else x for x in field])
 
 
-def _run(method: Method, task: Task, data: Dataset, missed: Array) -> Scores:
+def _run(method: Method, task: Task, data: Dataset, missed: Array) -> Results:
     outcome = outcome_of(method, data)
     estimate = checks.numeric(f"the value of {method.name}", outcome.value, ())
     truth, horizon = task.truth, outcome.horizon or task.horizon
@@ -272,4 +276,4 @@ def _run(method: Method, task: Task, data: Dataset, missed: Array) -> Scores:
     # An interval may be sound where the point estimate fails, so it stands on its own.
     ends = [jnp.where(data.counts.valid, end, jnp.nan) for end in outcome.interval or ()]
     estimate = marked(jnp.where(ok, estimate, jnp.nan), outcome, data)
-    return Scores(estimate, missed, truth, achieved, *ends or (None, None))
+    return Results(estimate, missed, truth, achieved, *ends or (None, None))

@@ -79,6 +79,7 @@ def sepsis():
 
 
 @pytest.mark.parametrize("limit", [np.inf, 20])
+@pytest.mark.slow
 def test_icu_sepsis_intervals_hold_the_truth(sepsis, limit):
     frame, policies = sepsis
     found = jo.compare(frame[frame.step < limit], policies, discount=1)
@@ -130,6 +131,7 @@ def coverage(draw, truth, datasets=300):
 
 
 @pytest.mark.parametrize(("marked", "low", "high"), [(True, 0.92, 0.98), (False, 0, 0.7)])
+@pytest.mark.slow
 def test_users_with_many_episodes_need_their_clusters(marked, low, high):
     def draw(random):
         user = random.integers(25, size=400)
@@ -139,6 +141,7 @@ def test_users_with_many_episodes_need_their_clusters(marked, low, high):
     assert low < coverage(draw, 0) < high
 
 
+@pytest.mark.slow
 def test_rare_rewards_are_covered():
     # With 3.5 expected, the plain normal interval covers about 86%.
     assert coverage(lambda random: {"reward": 1.0 * (random.random(400) < 0.00875)}, 0.00875) > 0.93
@@ -282,6 +285,7 @@ def wandering(seed, effect):
     return jo.evaluate(log, [0, 0, 0], 0.7, ends="truncated")
 
 
+@pytest.mark.slow
 def test_the_checks_find_dependence_and_keep_their_level():
     drifting = wandering(0, lambda step, previous: 0.3 * step)
     assert noted(drifting, "depend on the step")

@@ -94,3 +94,15 @@ def test_the_command_notes_a_strange_state_in_any_encoding(tmp_path, monkeypatch
     assert main(["evaluate", "log.csv", "--policy", "p.csv", *options.split()]) == 0
     out.seek(0)
     assert r"1 of the policy's states, such as 'cr\xf6s'" in out.read()
+
+
+def test_the_command_takes_an_estimator_and_a_rule(tmp_path, capsys):
+    rows = [f"{i},new,mail,{i % 2},true" for i in range(20)]
+    log, policy = tmp_path / "log.csv", tmp_path / "policy.csv"
+    log.write_text("\n".join(["episode,state,action,reward,terminated", *rows]))
+    policy.write_text("state,action,probability\nnew,mail,0.5\nnew,call,0.5\n")
+    options = ["--estimator", "minimax", "--unseen", "terminate", "--json"]
+    assert main(["evaluate", str(log), "--policy", str(policy), *options]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert (report["estimator"], report["unseen_rule"]) == ("minimax", "terminate")
+    assert report["value"] == pytest.approx(0.25)  # The unseen call earns nothing.

@@ -57,6 +57,7 @@ def test_ample_data_gives_the_optimal_policy_and_its_true_gain(better):
     assert repr(better).startswith("Recommended.")
 
 
+@pytest.mark.slow
 def test_luck_is_not_recommended_and_the_value_is_not_inflated():
     flat = dict.fromkeys(PAYS, (0.5, 0.5))
     log, random = jo.logs.read(offers(120, pays=flat)), np.random.default_rng(0)

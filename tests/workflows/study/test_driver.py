@@ -67,6 +67,7 @@ def test_results_do_not_depend_on_chunking_and_can_be_reproduced(x64):
     assert jo.value(model, REF_TARGET) == pytest.approx(whole.estimates[700], rel=1e-13)
 
 
+@pytest.mark.slow
 def test_monte_carlo_errors_match_the_spread_between_studies():
     studies = [jo.study(jax.random.key(i), CHAIN, REF_BEHAVIOR, REF_TARGET, 100) for i in range(80)]
     table = np.array(
