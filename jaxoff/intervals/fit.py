@@ -13,7 +13,7 @@ from jaxoff.intervals.corrections import OUTWARD
 from jaxoff.intervals.influence import Imputed, Linear, Values, linearise, unknown_successor
 from jaxoff.intervals.missing import Misses, Plausible
 from jaxoff.intervals.problem import Problem, Target
-from jaxoff.runtime import Array, concrete, fetched, namespace, pytree
+from jaxoff.runtime import Array, concrete, namespace, pytree
 
 T = TypeVar("T")
 
@@ -75,15 +75,11 @@ def fit(target: Target, problem: Problem, returns: Float[Array, " N"]) -> Fit:
     ]
     low = high = point
     if xp is not np or (np.isfinite(point.value) and point.occupancy[ends[0].pairs].any()):
-        (low, _, continuing), (high, _, _) = for_each(_linearised, ends, problem, target)
+        (low, _, continuing), (high, _, _) = for_each(linearise, ends, problem, target)
     onward = ends[0].pairs * unknown_successor(steps) * continuing * (settings.discount > 0)
     unseen = xp.where(ends[0].whole, low.occupancy, onward)
     noise = _typical_noise(problem, values, (plausible.extreme[1] - plausible.extreme[0]).max())
     return Fit(target, loops, values, point, low, high, unseen, plausible, noise, number)
-
-
-def _linearised(imputed: Imputed, problem: Problem, target: Target) -> tuple[Linear, Values, Array]:
-    return fetched(linearise(problem, target, imputed))
 
 
 def _without_accidents(
@@ -94,11 +90,11 @@ def _without_accidents(
     loops = Imputed(none, mean_return + none.astype(problem.dtype), none)
     ends = problem.settings.horizon is not None or (concrete(discount) and discount < 1)
     if ends or concrete(problem, target):
-        solved = _linearised(loops, problem, target)
+        solved = linearise(loops, problem, target)
         if ends or np.isfinite(solved[0].value):
             return loops, solved
     loops = loops._replace(pairs=missing.accidental_loops(problem, target))
-    return loops, _linearised(loops, problem, target)
+    return loops, linearise(loops, problem, target)
 
 
 def _typical_noise(problem: Problem, values: Values, width: Float[Array, ""]) -> Float[Array, ""]:

@@ -10,12 +10,24 @@ from jaxtyping import Bool, Float
 from jaxoff.data.counts import Counts, frequencies
 from jaxoff.estimators.pooling import PairSteps
 from jaxoff.intervals.problem import Problem, Settings, Target, joined
-from jaxoff.runtime import Array, divide, kernel, namespace, pytree
+from jaxoff.runtime import (
+    Array,
+    concrete,
+    divide,
+    fetched,
+    kernel,
+    namespace,
+    on_cpu,
+    pytree,
+    unoptimised,
+)
 from jaxoff.solvers.backup import next_values
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import from_start
 from jaxoff.solvers.horizon import values_within
-from jaxoff.solvers.linear.resolvent import resolvent
+from jaxoff.solvers.linear.resolvent import MAX_ROUNDING, resolvent
+
+_SMALL = 2**14  # Up to this many bins, compiling costs far more than running.
 
 
 class Imputed(NamedTuple):
@@ -88,17 +100,19 @@ def unknown_successor(steps: PairSteps) -> Float[Array, "S A"]:
 
 
 def estimated(
-    counts: Counts, settings: Settings, target: Target, imputed: Imputed, extra: Array
+    counts: Counts, settings: Settings, target: Target, imputed: Imputed, extra: Array | None = None
 ) -> tuple[Float[Array, ""], Values]:
     """Return `value(estimate(counts), policy)`, or NaN if the model cannot be solved.
 
     Each pair also pays `extra[0]`, and `extra[1]` at every step but a horizon's last. The
-    derivatives by these, at 0, are occupancies.
+    derivatives by these, at 0, are occupancies. They show whether episodes are too long for the
+    dtype, so with `extra` that check, which would cost a solve, is left to the caller.
     """
     model, policy = settings.model(counts), target.policy(counts) * counts.layout.available
     going_on = model.discount * unknown_successor(PairSteps.of(counts))
-    now = jnp.where(imputed.whole, imputed.value, model.reward) + extra[0]
-    after = jnp.where(imputed.pairs & ~imputed.whole, going_on * imputed.value, 0) + extra[1]
+    first, second = (0, 0) if extra is None else extra
+    now = jnp.where(imputed.whole, imputed.value, model.reward) + first
+    after = jnp.where(imputed.pairs & ~imputed.whole, going_on * imputed.value, 0) + second
     now, after = ((policy * x).sum(axis=1) for x in (now, after))
 
     chain = induce(model, jnp.where(imputed.pairs, 0, policy))
@@ -106,8 +120,10 @@ def estimated(
     chain = dataclasses.replace(chain, reward=now, may_end=may_end)
     if settings.horizon is None:
         inverse = resolvent(chain)
-        states = later = jnp.where(inverse.trusted, inverse.apply(now + after), 0)
-        solved = from_start(model, inverse.trusted)
+        states = inverse.apply(now + after)
+        usable = (inverse.trusted if extra is None else inverse.ends) & jnp.isfinite(states)
+        states = later = jnp.where(usable, states, 0)
+        solved = from_start(model, usable)
     else:
         (states, later), solved = values_within(chain, settings.horizon, after), jnp.array(True)
     onward = jnp.where(imputed.pairs, going_on * imputed.value, 0)
@@ -116,14 +132,23 @@ def estimated(
     return (model.initial * states).sum() + failure, Values(states, later, model.reward, onward)
 
 
-@kernel()
 def linearise(
-    problem: Problem, target: Target, imputed: Imputed
+    imputed: Imputed, problem: Problem, target: Target
 ) -> tuple[Linear, Values, Float[Array, "S A"]]:
     """Differentiate the estimate by the counts, whatever the estimator.
 
     It also returns the values, and the occupancy without a horizon's last step.
     """
+    if not concrete(problem, target, imputed):
+        return _optimised(problem, target, imputed)
+    small = on_cpu() and problem.bins.count.size * (problem.settings.horizon or 1) <= _SMALL
+    with jax.core.eval_context():
+        return fetched((_unoptimised if small else _optimised)(problem, target, imputed))
+
+
+def _linearise(
+    problem: Problem, target: Target, imputed: Imputed
+) -> tuple[Linear, Values, Float[Array, "S A"]]:
     counts, bins = jax.lax.optimization_barrier(problem.counts), problem.bins
 
     def estimate(tallies: dict, extra: Array) -> tuple[Array, Values]:
@@ -141,9 +166,13 @@ def linearise(
     outcome = by_bin.count + by_bin.sum * bins.mean
     by_pair = divide(problem.per_pair(bins.count * outcome), problem.steps.visits)
     choice = by_pair - (frequencies(counts) * by_pair).sum(axis=1, keepdims=True)
+    states, eps = uses[0].sum(axis=1, keepdims=True), jnp.finfo(value.dtype).eps
+    short = jnp.abs(states).sum() * eps <= MAX_ROUNDING
+    value = jnp.where(jnp.isfinite(value) & short, value, jnp.nan)
     # Rounding leaves a trace of occupancy on states that the policy cannot reach.
-    states = uses[0].sum(axis=1, keepdims=True)
-    uses = jnp.where(states < 4 * jnp.finfo(states.dtype).eps * states.max(), 0, uses)
-    value = jnp.where(jnp.isfinite(value + states.sum()), value, jnp.nan)
+    uses = jnp.where(states < 4 * eps * states.max(), 0, uses)
     outcome -= problem.per_bin(by_pair)
     return Linear(value, outcome, by_bin.sum, choice, slopes["starts"], uses[0]), values, uses[1]
+
+
+_optimised, _unoptimised = kernel()(_linearise), unoptimised(_linearise)

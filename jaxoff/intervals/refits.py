@@ -14,7 +14,7 @@ from jaxtyping import Bool, Float
 
 from jaxoff.estimators.pooling import Grouping, PairSteps, arrival_law, ending_rate, mean_reward
 from jaxoff.intervals.support import Sums, Support, stored
-from jaxoff.runtime import Array, divide, lookup, pytree, scatter
+from jaxoff.runtime import Array, anywhere, divide, lookup, pytree, scatter
 from jaxoff.solvers.chain import Chain
 from jaxoff.solvers.linear import dense, krylov
 from jaxoff.solvers.linear.resolvent import MAX_ROUNDING, eliminated, patience
@@ -194,5 +194,7 @@ def _iterated(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[
         chain = Chain(*(*cells, links.group, *shared, rhs, reached[:, 0], jnp.ones((), rhs.dtype)))
         return eliminated(chain, reached[:, 0].astype(rhs.dtype), rhs, found)
 
-    parts = chains.flow, chains.jump, chains.background, rhs, found.reshape(rhs.shape)
-    return jax.vmap(rescue, -1, -1)(*parts)
+    found = found.reshape(rhs.shape)
+    parts = chains.flow, chains.jump, chains.background, rhs, found
+    stalled = anywhere(jnp.isnan(found))
+    return jax.lax.cond(stalled, lambda: jax.vmap(rescue, -1, -1)(*parts), lambda: found)

@@ -69,12 +69,13 @@ def reestimate(
 ) -> Float[Array, "B M"]:
     """Resample any estimator, by counting the episodes again. `resample` is quicker by far."""
     episodes, layout = data.episodes, data.counts.layout
-    nothing = jnp.zeros((2, *layout.available.shape), settings.discount.dtype)
 
     def values(number: Array) -> Float[Array, " M"]:
-        weight = weights(key, number[None], episodes.num_episodes + 1)[1:, 0].astype(nothing.dtype)
+        weight = weights(key, number[None], episodes.num_episodes + 1)[1:, 0].astype(
+            episodes.reward.dtype
+        )
         counts = recount(episodes, layout, data.cell, weight[cluster_of(episodes)])
-        return jnp.stack([estimated(counts, settings, *x, nothing)[0] for x in policies])
+        return jnp.stack([estimated(counts, settings, *x)[0] for x in policies])
 
     return jax.lax.map(values, numbers)
 
@@ -126,7 +127,10 @@ def prepare(problem: Problem, steps: Steps, fits: Sequence[Fit]) -> Resampling:
     """Do the work that does not depend on the weights."""
     xp, settings = namespace(problem, steps, fits), problem.settings
     whole = xp is np and _is_whole(problem, steps)
-    plain = np.array([whole and x.target.logged.all() and not x.loops.pairs.any() for x in fits])
+    live = problem.layout.available.any(axis=1)
+    plain = np.array(
+        [whole and x.target.logged[live].all() and not x.loops.pairs.any() for x in fits]
+    )
     others = [x for x, easy in zip(fits, plain, strict=True) if not easy] or fits[:1]
     used = xp.stack([x.target.policy(problem.counts) > 0 for x in others]).any(axis=0)
     arranged = support(problem, steps, used, xp.stack([_jumps(problem, x) for x in others]).any())

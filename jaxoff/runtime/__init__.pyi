@@ -55,3 +55,4 @@ __all__ = [
     "threads",
     "workflow_settings",
 ]
+from .kernels import unoptimised as unoptimised

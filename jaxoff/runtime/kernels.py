@@ -7,6 +7,7 @@ from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+import jaxlib.version
 
 from jaxoff.runtime.arrays import Array, fresh
 
@@ -41,6 +42,26 @@ def promoting(function: Callable[P, T]) -> Callable[P, T]:
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         with jax.numpy_dtype_promotion("standard"):
             return function(*args, **kwargs)
+
+    return call
+
+
+def unoptimised(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile a function of concrete arrays for a CPU, with XLA's optimisations off.
+
+    On a small problem, they would cost seconds and save a millisecond.
+    """
+    options: dict[str, Any] = {"xla_backend_optimization_level": 0}
+    if jaxlib.version.__version__.startswith(
+        "0.10."
+    ):  # Later versions have dropped the quicker emitters.
+        options["xla_cpu_use_fusion_emitters"] = False
+    compiled = jax.jit(promoting(function), compiler_options=options)
+
+    @functools.wraps(compiled, updated=())
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.core.eval_context():  # JAX takes such options only outside any other `jit`.
+            return compiled(*fresh(args), **kwargs)
 
     return call
 

@@ -8,7 +8,7 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
-from jaxoff.data.blocks import Tallied
+from jaxoff.data.blocks import Tallied, padded
 from jaxoff.data.tally import count_cells
 from jaxoff.intervals.analysis import analyse
 from jaxoff.intervals.clusters import locate
@@ -47,12 +47,13 @@ def ragged(states, episodes, whole=False):
     return dataclasses.replace(jo.Episodes(*columns, *rest), cluster=cluster)
 
 
-def posed(data, discount, policy=None, **known):
+def posed(data, discount, policy=None, pad=False, **known):
     """Fit a policy that follows the log in every third state, and the logged behavior."""
     tallied, size = Tallied(data, *count_cells(data)), data.num_states
     follows = (np.arange(size) % 3 == 0) & (policy is None)
     policy = np.random.default_rng(1).dirichlet([1] * 3, size) if policy is None else policy
     targets = [Target(policy, x) for x in (follows, np.ones(size, bool))]
+    tallied = padded(tallied) if pad else tallied
     found = analyse(tallied, targets, Settings(discount, **known))
     return found.problem, locate(data, tallied.cell, found.problem), found.fits
 
@@ -84,6 +85,7 @@ def test_known_rewards_and_starts_and_a_horizon(x64):
 def test_only_whole_episodes_make_the_logged_value_their_mean_return(x64):
     data = ragged(24, 10, whole=True)
     assert assert_refits(data, 1.0)[0].column.tolist() == [0, -1]
+    assert prepare(*posed(data, 1.0, pad=True)).column.tolist() == [0, -1]
     elsewhere = dataclasses.replace(data, next_state=np.roll(data.next_state, 1))
     other_start = dataclasses.replace(data, initial_state=data.initial_state[::-1])
     for case in (elsewhere, other_start):
@@ -112,10 +114,10 @@ def test_traced_and_padded_logs_give_the_same_resamples(dtype):
     data = ragged(24, 10)
     problem, steps, fits = posed(data, 0.9)
     names = ("state", "action", "reward", "next_state", "terminated", "stopped")
-    padded = dataclasses.replace(
+    longer = dataclasses.replace(
         data, **{x: np.pad(getattr(data, x), (0, 5), "edge") for x in names}
     )
-    inputs = problem, locate(padded, count_cells(padded)[1], problem), fits
+    inputs = problem, locate(longer, count_cells(longer)[1], problem), fits
     batch = jax.tree.map(lambda x: np.stack([x, x]), inputs)
     found = jax.jit(jax.vmap(lambda x: resample(prepare(*x), KEY, NUMBERS)))(batch)
     assert found.dtype == dtype

@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
-from jaxoff.intervals.influence import linearise
+from jaxoff.intervals.influence import _unoptimised as linearise
 from tests.helpers import public_data, uniform
 
 
