@@ -233,7 +233,7 @@ def check_model(mdp: object) -> None:
     ).items():
         if (found := np.shape(getattr(mdp, name))) != shape:
             raise ValueError(f"the model's {name} has shape {found}; expected {shape}")
-    if concrete(mdp.discount) and not np.isnan(mdp.discount):
+    if concrete(mdp.discount) and abs(float(mdp.discount) - 0.5) > 0.5:  # NaN passes, as a flag.
         checks.discount_factor(mdp.discount, np.True_)
 
 

@@ -39,11 +39,10 @@ def fresh(tree: T) -> T:
     While a compiled function holds an array, JAX remembers the width that it gave that object, and
     uses it again after x64 has been switched.
     """
-
-    def view(x: Any) -> Any:
-        return x.view() if type(x) is np.ndarray and x.itemsize == 8 else x
-
-    return jax.tree.map(view, tree)
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(
+        [x.view() if type(x) is np.ndarray and x.itemsize == 8 else x for x in leaves]
+    )
 
 
 def concrete(*trees: object) -> bool:
