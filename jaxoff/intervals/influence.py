@@ -149,7 +149,8 @@ def linearise(
 def _linearise(
     problem: Problem, target: Target, imputed: Imputed
 ) -> tuple[Linear, Values, Float[Array, "S A"]]:
-    counts, bins = jax.lax.optimization_barrier(problem.counts), problem.bins
+    layout, bins = jax.lax.optimization_barrier(problem.layout), problem.bins
+    counts = dataclasses.replace(problem.counts, layout=layout)
 
     def estimate(tallies: dict, extra: Array) -> tuple[Array, Values]:
         changed = dataclasses.replace(counts, **tallies)

@@ -40,9 +40,8 @@ def fresh(tree: T) -> T:
     uses it again after x64 has been switched.
     """
     leaves, structure = jax.tree.flatten(tree)
-    return structure.unflatten(
-        [x.view() if type(x) is np.ndarray and x.itemsize == 8 else x for x in leaves]
-    )
+    views = [x.view() if type(x) is np.ndarray and x.itemsize == 8 else x for x in leaves]
+    return jax.tree.unflatten(structure, views)
 
 
 def concrete(*trees: object) -> bool:
