@@ -32,8 +32,19 @@ def fingerprint(episodes: Episodes) -> tuple[Int[Array, " N"], UInt32[Array, " 2
         unit = cluster_of(episodes)
         nothing = xp.zeros(int(unit.max()) + 1, np.uint32)
         digests = _hashed(scatter(nothing, unit, half) for half in digests)
-    order = sort_order([digests[0] >> 1, digests[1]], [2**31, 2**32])
+    ties = _by_probabilities(episodes, digests.shape[1])
+    order = ties[sort_order([digests[0][ties] >> 1, digests[1][ties]], [2**31, 2**32])]
     return order, _hashed(digests.sum(axis=1, keepdims=True, dtype=np.uint32))[:, 0]
+
+
+def _by_probabilities(episodes: Episodes, num_clusters: int) -> Int[Array, " N"]:
+    """Sort the clusters by a hash of their logged probabilities, in which equal ones may differ."""
+    xp, logged = namespace(episodes), episodes.behavior_probability
+    if logged is None or episodes.exact_probabilities:
+        return xp.arange(num_clusters)
+    steps = _hashed([episodes.step, logged.astype(np.float32).view(np.uint32)])[0]
+    owner = lookup(xp.append(cluster_of(episodes), num_clusters), episodes.episode)
+    return xp.argsort(scatter(xp.zeros(num_clusters + 1, np.uint32), owner, steps)[:-1])
 
 
 def _of_episodes(episodes: Episodes) -> Words:

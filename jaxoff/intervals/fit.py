@@ -1,6 +1,5 @@
 """One policy on one dataset: its estimate, and the same with unseen pairs at their extremes."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -14,7 +13,7 @@ from jaxoff.intervals.corrections import OUTWARD
 from jaxoff.intervals.influence import Imputed, Linear, Values, linearise, unknown_successor
 from jaxoff.intervals.missing import Misses, Plausible
 from jaxoff.intervals.problem import Problem, Target
-from jaxoff.runtime import Array, concrete, in_parallel, namespace, pytree
+from jaxoff.runtime import Array, concrete, namespace, pytree
 
 T = TypeVar("T")
 
@@ -76,11 +75,7 @@ def fit(target: Target, problem: Problem, returns: Float[Array, " N"]) -> Fit:
     ]
     low = high = point
     if xp is not np or (np.isfinite(point.value) and point.occupancy[ends[0].pairs].any()):
-        if xp is np:
-            both = in_parallel(functools.partial(linearise, problem=problem, target=target), ends)
-        else:
-            both = for_each(linearise, ends, problem, target)
-        (low, _, continuing), (high, _, _) = both
+        (low, _, continuing), (high, _, _) = for_each(linearise, ends, problem, target)
     onward = ends[0].pairs * unknown_successor(steps) * continuing * (settings.discount > 0)
     unseen = xp.where(ends[0].whole, low.occupancy, onward)
     noise = _typical_noise(problem, values, (plausible.extreme[1] - plausible.extreme[0]).max())

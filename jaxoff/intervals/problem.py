@@ -153,8 +153,14 @@ def _checked(settings: Settings, counts: Counts) -> Settings:
     rewards = read_range("reward_range", settings.reward_range, dtype)
     returns = read_range("return_range", settings.return_range, dtype)
     implied = range_of_returns(rewards, discount, horizon, round_outwards=False)
-    xp = namespace(returns, implied)
+    xp = namespace(returns, implied, counts, initial)
     returns = xp.stack([xp.maximum(returns[0], implied[0]), xp.minimum(returns[1], implied[1])])
+    # An episode that starts in a terminal state earns 0, whatever a step would pay.
+    starts = counts.starts if initial is None else initial
+    stepless = ((starts > 0) & ~counts.layout.available.any(axis=1)).any()
+    returns = xp.where(
+        stepless, xp.stack([xp.minimum(returns[0], 0), xp.maximum(returns[1], 0)]), returns
+    )
     return dataclasses.replace(
         settings,
         discount=discount,

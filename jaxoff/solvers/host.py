@@ -163,6 +163,7 @@ class _System:
             if roundings <= self.acceptable:
                 return x
             self.precondition = None
+        self.remaining = _preconditioners(self.own)  # The batch's next vector may still be solved.
         return np.full_like(rhs, np.nan)
 
     def _refined(self, precondition: Callable, rhs: np.ndarray) -> tuple[np.ndarray, float]:

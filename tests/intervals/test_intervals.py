@@ -14,7 +14,14 @@ from jaxoff.intervals.corrections import student_quantile
 from jaxoff.intervals.problem import Settings
 from jaxoff.workflows.shared.assessment import LOGGED, assess
 from jaxoff.workflows.shared.options import Options
-from tests.helpers import REF_BEHAVIOR, REF_TARGET, assert_lowers_for_cuda, keys, random_tables
+from tests.helpers import (
+    REF_BEHAVIOR,
+    REF_TARGET,
+    assert_lowers_for_cuda,
+    keys,
+    logged,
+    random_tables,
+)
 
 TRANSITION, REWARD, START, TARGET = random_tables(0, states=4, actions=2, density=1)
 
@@ -218,3 +225,14 @@ def test_a_faulty_estimator_is_named():
         jo.evaluate(walked(2, 5), TARGET, 0.9, estimator=halved)
     with pytest.raises(TypeError, match="must be a function"):
         jo.evaluate("no such file.csv", TARGET, 0.9, estimator="minimax")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_terminal_start_is_worth_0_whatever_the_range_of_rewards(sign):
+    steps = [(0, 0, sign * (1 + i % 2), 0, "terminated") for i in range(100)]
+    data = dataclasses.replace(logged(steps, 2, 1), available=np.array([[True], [False]]))
+    found = jo.intervals.delta_method(
+        data, [0, 0], 0.9, initial=[0.5, 0.5], reward_range=sorted([sign, 2 * sign])
+    )
+    expected = sign * 0.75 + np.array([-0.05, 0.05])
+    np.testing.assert_allclose([found.lower, found.upper], expected, atol=1e-3)

@@ -222,3 +222,13 @@ def test_a_study_drops_no_dataset_of_a_layered_model():
     result = jo.study(jax.random.key(0), mdp, even, policies(512, 1)[0], 50, 32)
     assert result.num_failed == 0
     assert abs(result.bias) < 4 * result.bias_stderr
+
+
+def test_an_overflow_spares_the_rest_of_its_batch(x64):
+    mdp, policy = drawn("line", 2400), np.zeros(2400, int)
+
+    def value(pay):
+        paid = dataclasses.replace(mdp, pair_reward=pay + mdp.pair_reward, cell_reward=None)
+        return jo.value(paid, policy)
+
+    np.testing.assert_allclose(jax.vmap(value)(jnp.array([1, 1e306, 2])), [2400, np.nan, 4800])

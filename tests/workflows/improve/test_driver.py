@@ -226,3 +226,19 @@ def test_a_study_gets_the_same_advice_as_a_log(x64):
         np.testing.assert_allclose(ours, [expected.value, expected.lower, expected.upper], 1e-9)
         policy = behavior if i else found.target.probabilities[:3]
         np.testing.assert_allclose(outcomes.policy[i], policy, atol=1e-9)
+
+
+def test_episodes_that_differ_only_in_their_probability_are_split_in_any_order_alike():
+    probability = np.random.default_rng(0).choice([0.25, 0.75], 200)
+
+    def held_out(column):
+        table = {
+            "episode": range(200),
+            "state": [0] * 200,
+            "action": [0] * 200,
+            "reward": [1] * 200,
+        }
+        log = jo.logs.read(table | {"behavior_probability": column}, ends="terminated")
+        return sorted(column[split(log.episodes, 0)[0] == advice.HELD_OUT])
+
+    assert held_out(probability) == held_out(np.sort(probability))
