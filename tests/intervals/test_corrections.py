@@ -110,13 +110,9 @@ def missed_action():
 
 
 def stretched():
-    rewards = np.linspace(0, 1, 10)
-    found, margin = (
-        interval(decisions(rewards), action=1),
-        stats.t.ppf(0.975, 9) * stats.sem(rewards),
-    )
+    found = interval(decisions(np.linspace(0, 1, 10)), action=1)
     # The largest of n uniform draws on [0, b] is below b x 0.025 ** (1 / n) one time in forty.
-    close(found.upper, 0.025 ** (-1 / 10) + margin)
+    close(found.upper, 0.025 ** (-1 / 10))
 
 
 def opened():
