@@ -130,9 +130,11 @@ def extreme_miss(
 ) -> Float[Array, " 2"]:
     """Return the margin for the most extreme outcome possible.
 
-    Each of the missed steps counts only for as much as it exceeds the whole `margin`.
+    Each of the missed steps counts only for as much as it exceeds the sampling margin. That is
+    taken at 95% for every `confidence`, or else a lower confidence could give a wider interval.
     """
-    return effect - _events(confidence) * margin
+    usual = margin * normal_quantile(0.95) / normal_quantile(confidence)
+    return effect - _events(confidence) * usual
 
 
 def trusted_margin(

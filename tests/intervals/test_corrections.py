@@ -160,3 +160,12 @@ def test_the_check_fails_with_its_correction_flipped(x64, monkeypatch, name):
     monkeypatch.setattr(corrections, name, lambda *x: 2 * NEUTRAL[name](*x) - right(*x))
     with pytest.raises(AssertionError):
         CHECKS[name]()
+
+
+@pytest.mark.parametrize("highest", [8, 12, 16, 24])
+def test_an_extreme_miss_counts_for_more_at_a_higher_confidence(highest):
+    uppers = [
+        interval(decisions(NOISE), return_range=(0, highest), confidence=confidence).upper
+        for confidence in (0.5, 0.8, 0.9, 0.95, 0.99)
+    ]
+    assert (np.diff(uppers) > 0).all()
