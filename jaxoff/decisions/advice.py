@@ -13,7 +13,7 @@ from jaxoff.data.tally import recount
 from jaxoff.decisions.proposal import propose
 from jaxoff.intervals.analysis import Analysis, Interval, analyse
 from jaxoff.intervals.problem import Settings, Target
-from jaxoff.runtime import Array, fetched, namespace
+from jaxoff.runtime import Array, fetched, namespace, rounding
 
 PROPOSED, LOGGED = 0, 1  # The places of the two policies in the analysis.
 HELD_OUT = 2  # The role of an episode that scores. Roles 0 and 1 are the folds that fit.
@@ -95,4 +95,4 @@ def advise(
 
 def shows_gain(gain: Interval, value: Float[Array, ""]) -> Bool[Array, ""]:
     """Tell whether the gain's whole interval lies above 0, by more than the rounding of `value`."""
-    return gain.lower > np.finfo(value.dtype).eps ** 0.75 * abs(value)
+    return gain.lower > rounding(value)

@@ -79,7 +79,7 @@ class Analysis:
         """Return the value of one policy, or its paired gain over a `baseline` policy."""
         problem, xp, ours = self.problem, namespace(self), self.fits[index]
         theirs = nothing_like(ours) if baseline is None else self.fits[baseline]
-        noise, visits = xp.maximum(ours.noise, theirs.noise), problem.steps.visits
+        noise, visits = self._noise(index, baseline), problem.steps.visits
 
         def measured(first: Linear, second: Linear) -> tuple[Array, Array]:
             estimate = first if baseline is None else first - second
@@ -119,10 +119,7 @@ class Analysis:
             return items[index] if baseline is None else items[index] - items[baseline]
 
         sums, estimate = difference(self.clusters.sums), difference([x.point for x in self.fits])
-        noise = xp.maximum(
-            self.fits[index].noise, self.fits[index if baseline is None else baseline].noise
-        )
-        hidden = self._hidden_variance(estimate, noise)
+        hidden = self._hidden_variance(estimate, self._noise(index, baseline))
         if self.resamples is not None:
             freedom = corrections.degrees_of_freedom(divide(sums, xp.sqrt((sums**2).sum())), count)
             errors = difference(self.resamples) - estimate.value
@@ -132,6 +129,13 @@ class Analysis:
         quantile = student_quantile(confidence, corrections.degrees_of_freedom(parts, count))
         return Error(
             variance, xp.sqrt(variance) * (quantile + corrections.skewness(parts, confidence))
+        )
+
+    def _noise(self, index: int, baseline: int | None) -> Float[Array, ""]:
+        """Return a policy's noise, or the larger of two policies'."""
+        ours = self.fits[index].noise
+        return (
+            ours if baseline is None else namespace(self).maximum(ours, self.fits[baseline].noise)
         )
 
     def _hidden_variance(self, estimate: Linear, noise: Array) -> Float[Array, ""]:

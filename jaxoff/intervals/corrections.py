@@ -9,7 +9,7 @@ import statistics
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.runtime import Array, divide, namespace
+from jaxoff.runtime import Array, divide, namespace, rounding
 
 OUTWARD = np.array([-1, 1], np.int8)
 _IMPLAUSIBLE = 1e-3  # A run of steps without an end that is rarer than this is no accident.
@@ -162,7 +162,7 @@ def stretched(ends: Float[Array, " 2"], number: Float[Array, ""]) -> Float[Array
 def opened(seen: Float[Array, " 2"], stated: Float[Array, " 2"]) -> Float[Array, " 2"]:
     """Where all samples agree, their size is the only scale, so allow that much either way."""
     xp, size = namespace(seen, stated), abs(seen).max()
-    flat = seen[1] - seen[0] <= np.finfo(seen.dtype).eps ** 0.75 * size
+    flat = seen[1] - seen[0] <= rounding(size)
     return xp.where(flat, xp.clip(seen + size * OUTWARD, stated[0], stated[1]), seen)
 
 

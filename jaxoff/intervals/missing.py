@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Shaped
 from jaxoff.data.layout import successor_values
 from jaxoff.intervals import corrections
 from jaxoff.intervals.influence import Imputed, Values, unknown_successor
-from jaxoff.intervals.problem import Problem, Target, joined
+from jaxoff.intervals.problem import Problem, Target, hull, joined
 from jaxoff.runtime import Array, divide, fetched, kernel, namespace, pytree
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.reachability import can_end, reachable
@@ -95,12 +95,6 @@ def extremes(x: Float[Array, "..."], mask: Bool[Array, "..."]) -> Float[Array, "
     """Return the lowest and the highest of `x` where `mask` holds."""
     xp = namespace(x, mask)
     return xp.stack([xp.where(mask, x, np.inf).min(), xp.where(mask, x, -np.inf).max()])
-
-
-def hull(first: Float[Array, "2 ..."], second: Float[Array, "2 ..."]) -> Float[Array, "2 ..."]:
-    """Return the narrowest range that holds both."""
-    xp = namespace(first, second)
-    return xp.stack([xp.minimum(first[0], second[0]), xp.maximum(first[1], second[1])])
 
 
 def _finite_or(x: Array, other: Array) -> Array:

@@ -158,9 +158,7 @@ def _checked(settings: Settings, counts: Counts) -> Settings:
     # An episode that starts in a terminal state earns 0, whatever a step would pay.
     starts = counts.starts if initial is None else initial
     stepless = ((starts > 0) & ~counts.layout.available.any(axis=1)).any()
-    returns = xp.where(
-        stepless, xp.stack([xp.minimum(returns[0], 0), xp.maximum(returns[1], 0)]), returns
-    )
+    returns = xp.where(stepless, hull(returns, np.zeros(2, dtype)), returns)
     return dataclasses.replace(
         settings,
         discount=discount,
@@ -177,3 +175,9 @@ def read_range(name: str, ends: ArrayLike, dtype: np.dtype) -> Float[Array, " 2"
     if ends is None:
         return np.array([-np.inf, np.inf], dtype)
     return cast(checks.number_range(name, ends, bounded=False)[0], dtype)
+
+
+def hull(first: Float[Array, "2 ..."], second: Float[Array, "2 ..."]) -> Float[Array, "2 ..."]:
+    """Return the narrowest range that holds both."""
+    xp = namespace(first, second)
+    return xp.stack([xp.minimum(first[0], second[0]), xp.maximum(first[1], second[1])])

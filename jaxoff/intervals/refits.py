@@ -189,9 +189,9 @@ def _iterated(chains: Chains, reached: Bool[Array, "S 1"], rhs: Array) -> Float[
 
     def rescue(flow: Array, jump: Array, law: Array | None, rhs: Array, found: Array) -> Array:
         # A chain has a leading row for each state. Here those are empty, and every link spills.
-        cells = (jnp.pad(x.T, ((len(rhs), 0), (0, 0))) for x in (links.columns[0], flow))
-        shared = jump[:, None], (0 * jump if law is None else law)[None]
-        chain = Chain(*(*cells, links.group, *shared, rhs, reached[:, 0], jnp.ones((), rhs.dtype)))
+        to, flow = (jnp.pad(x.T, ((len(rhs), 0), (0, 0))) for x in (links.columns[0], flow))
+        law, one = 0 * jump if law is None else law, jnp.ones((), rhs.dtype)
+        chain = Chain(to, flow, links.group, jump[:, None], law[None], rhs, reached[:, 0], one)
         return eliminated(chain, reached[:, 0].astype(rhs.dtype), rhs, found)
 
     found = found.reshape(rhs.shape)

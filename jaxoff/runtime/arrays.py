@@ -79,6 +79,11 @@ def divide(numerator: ArrayLike, denominator: ArrayLike) -> Array:
     return numerator / namespace(denominator).where(denominator > 0, denominator, 1)
 
 
+def rounding(x: Float[Array, "*shape"]) -> Float[Array, "*shape"]:
+    """Return how far rounding may have moved `x`, if it lost the last quarter of its digits."""
+    return np.finfo(x.dtype).eps ** 0.75 * abs(x)
+
+
 def lookup(table: Shaped[Array, "N ..."], index: Int[Array, "..."]) -> Shaped[Array, "..."]:
     """Return `table[index]` for indices known to be in range, without paying for the check."""
     if concrete(table, index):
