@@ -22,6 +22,7 @@ from jaxoff.intervals.fit import (
     pair_variances,
     sample_sizes,
     stepwise_variance,
+    unseen_reach,
 )
 from jaxoff.intervals.influence import Linear
 from jaxoff.intervals.problem import Problem, Settings, Target, pose
@@ -35,10 +36,12 @@ class Interval:
     Attributes:
         value: The estimate, with unseen pairs filled by the `unseen` rule.
         stderr: Its standard error. A pair without data counts like one with a single sample.
-        lower: The lower end. It allows for whatever value unseen pairs may have.
+        lower: The lower end. It allows for the values that unseen pairs may have.
         upper: The upper end.
         unseen_probability: The chance that an episode meets an unseen pair, where the discount
             is a chance of stopping first. For a difference, the larger of the two.
+        unseen_width: The part of the interval's width that is due to unseen pairs which chance
+            does not explain, and which may therefore be worth anything.
     """
 
     value: Float[Array, ""]
@@ -46,6 +49,7 @@ class Interval:
     lower: Float[Array, ""]
     upper: Float[Array, ""]
     unseen_probability: Float[Array, ""]
+    unseen_width: Float[Array, ""]
 
 
 class Error(NamedTuple):
@@ -81,16 +85,16 @@ class Analysis:
         theirs = nothing_like(ours) if baseline is None else self.fits[baseline]
         noise, visits = self._noise(index, baseline), problem.steps.visits
 
-        def measured(first: Linear, second: Linear) -> tuple[Array, Array]:
+        def variance(first: Linear, second: Linear) -> Float[Array, ""]:
             estimate = first if baseline is None else first - second
-            return estimate.value, stepwise_variance(problem, estimate, noise)
+            return stepwise_variance(problem, estimate, noise)
 
-        # The interval spans three estimates: with unseen pairs guessed, at their worst and best.
-        value, by_step = measured(ours.point, theirs.point)
-        extremes = measured(ours.low, theirs.high), measured(ours.high, theirs.low)
-        ends, variances = (xp.stack(x) for x in zip(*extremes, strict=True))
-        error = self.error(index, baseline, confidence)
-        own = normal_quantile(confidence) * xp.sqrt(variances)
+        value, by_step = ours.point.value - theirs.point.value, variance(ours.point, theirs.point)
+        at_ends = xp.stack([by_step, by_step])
+        if ours.low is not ours.point or (baseline is not None and theirs.low is not theirs.point):
+            at_ends = xp.stack([variance(ours.low, theirs.high), variance(ours.high, theirs.low)])
+        error, z = self.error(index, baseline, confidence), normal_quantile(confidence)
+        own = z * xp.sqrt(at_ends)
 
         lacking = ((visits == 0) & problem.layout.available).any(axis=1)
         shown, effects = xp.maximum(error.margin, own), misses(problem, ours, theirs)
@@ -98,18 +102,27 @@ class Analysis:
         missed = corrections.unbounded(xp.maximum(missed, 0), ours.plausible.scaleless)
 
         # Multiplied by OUTWARD, the lower end is treated just like the upper one.
-        centre = OUTWARD * value
-        ends = xp.maximum(OUTWARD * ends, centre)
-        outer = xp.maximum(
-            corrections.stepwise_floor(centre + error.margin, ends + own), ends + missed
-        )
-        limits = self._limits(ours, None if baseline is None else theirs, by_step)
-        lower, upper = OUTWARD * xp.maximum(xp.minimum(outer, OUTWARD * limits), centre) + 0.0
+        worst, likely, high = (unseen_reach(problem, ours, theirs, x) for x in (None, 0, z))
+        drift = xp.maximum(OUTWARD * (ours.rare.bias - theirs.rare.bias), 0)
+        by_chance = z**2 * ((ours.rare.errors - theirs.rare.errors) ** 2).sum()
+        room = OUTWARD * (self._limits(ours, None if baseline is None else theirs, by_step) - value)
 
-        variance = corrections.stepwise_floor(error.variance, by_step)
+        def margin(reach: Array, doubt: Array) -> Float[Array, " 2"]:
+            share = xp.minimum(divide(reach, worst), 1)
+            sampled = xp.maximum(share * own + (1 - share) * z * xp.sqrt(by_step), missed)
+            split = reach + drift + xp.sqrt(sampled**2 + by_chance + doubt**2)
+            outer = xp.minimum(split, worst + xp.maximum(own, missed))
+            outer = xp.maximum(corrections.stepwise_floor(error.margin, outer), reach + missed)
+            return xp.maximum(xp.minimum(outer, room), 0)
+
+        full, known = margin(likely, xp.maximum(high - likely, 0)), margin(0 * worst, 0)
+        lower, upper = value + OUTWARD * full + 0.0
         guessed = noise * (ours.point.occupancy - theirs.point.occupancy) * (visits == 0)
+        stderr = xp.sqrt(corrections.stepwise_floor(error.variance, by_step) + (guessed**2).sum())
         chance = xp.minimum(xp.maximum(ours.unseen.sum(), theirs.unseen.sum()), 1)
-        return Interval(value, xp.sqrt(variance + (guessed**2).sum()), lower, upper, chance)
+        finite = xp.isfinite(known)
+        anything = xp.maximum(xp.where(finite, full, 0) - xp.where(finite, known, 0), 0).sum()
+        return Interval(value, stderr, lower, upper, chance, anything)
 
     def error(self, index: int, baseline: int | None, confidence: float) -> Error:
         """Return the sampling error that differences between the clusters show."""
@@ -144,7 +157,9 @@ class Analysis:
         variances = pair_variances(self.problem, estimate, noise)
         single = corrections.single_step_variance(noise * estimate.occupancy, size)
         own = corrections.single_cluster_variance(variances, alone, size if self.clustered else 1)
-        return namespace(own, single).maximum(own, single).sum()
+        xp = namespace(own, single)
+        shared = corrections.shared_cluster_variance(own, self.clusters.num_clusters)
+        return xp.maximum(xp.maximum(own, single).sum(), shared * self.clustered)
 
     def _limits(self, ours: Fit, theirs: Fit | None, variance: Array) -> Float[Array, " 2"]:
         """Return the lowest and highest that the stated ranges allow a value or a gain to be."""

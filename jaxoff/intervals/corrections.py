@@ -9,10 +9,11 @@ import statistics
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.runtime import Array, divide, namespace, rounding
+from jaxoff.runtime import Array, divide, lookup, namespace, rounding, scatter
 
 OUTWARD = np.array([-1, 1], np.int8)
 _IMPLAUSIBLE = 1e-3  # A run of steps without an end that is rarer than this is no accident.
+_STRATA = 16  # Pairs are grouped by their occupancy, in steps of a factor of 4.
 _FREEDOM = 1 / np.linspace(1 / 128, 1, 128)
 
 
@@ -69,6 +70,16 @@ def single_cluster_variance(
     Their variance by step is multiplied by `size`, the number of steps that may act as one.
     """
     return alone * variances * size
+
+
+def shared_cluster_variance(
+    variances: Float[Array, "S A"], num_clusters: Int[Array, ""]
+) -> Float[Array, ""]:
+    """Return the variance of such pairs if those of one cluster err together.
+
+    Their standard errors then add up within each cluster. This is the least that can give.
+    """
+    return namespace(variances).sqrt(variances).sum() ** 2 / num_clusters.astype(variances.dtype)
 
 
 def stepwise_floor(
@@ -148,6 +159,30 @@ def trusted_margin(
 def missed_action(effect: Float[Array, "2 S"], chance: Float[Array, " S"]) -> Float[Array, " 2"]:
     """Return the effect of an action that the logger takes with this `chance`, but has not yet."""
     return namespace(effect, chance).where(chance[None] > 0, chance[None] * effect, 0).max(axis=1)
+
+
+def explained_by_chance(
+    occupancy: Float[Array, "S A"], steps: Float[Array, "S A"]
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """Return how much occupancy of unseen pairs chance explains, and its standard error.
+
+    By Good and Turing's argument, the logger's own use of unseen pairs is f1, the number of pairs
+    seen once, and its use of those seen once or twice is 2 f2 + 3 f3. The policy's use has the same
+    proportion among pairs that it uses about as much. An insignificant result explains nothing.
+    """
+    xp, dtype = namespace(occupancy, steps), occupancy.dtype
+    ratio = xp.maximum(divide(occupancy, occupancy.max()), 4.0 ** (1 - _STRATA))
+    stratum = (-xp.log2(ratio) / 2).astype(np.int32)
+    once, more = (steps == 1) & (occupancy > 0), steps * ((steps >= 2) & (steps <= 3))
+    terms = once, occupancy * ((steps >= 1) & (steps <= 2)), more * (occupancy > 0)
+    number, used, logged = (
+        scatter(xp.zeros(_STRATA, dtype), stratum.ravel(), x.ravel()) for x in terms
+    )
+    logged = logged + 2  # As if one more pair were seen twice, which offsets the ratio's bias.
+    slopes = used / logged, number / logged, -number * used / logged**2
+    parts = sum(lookup(slope, stratum) * x for slope, x in zip(slopes, terms, strict=True))
+    explained, stderr = (number * used / logged).sum(), xp.sqrt((parts**2).sum())
+    return explained * (explained > normal_quantile(0.95) * stderr), stderr
 
 
 # The range of what is possible, where the user states none.

@@ -13,6 +13,7 @@ from jaxoff.intervals.corrections import OUTWARD
 from jaxoff.intervals.influence import Imputed, Linear, Values, linearise, unknown_successor
 from jaxoff.intervals.missing import Misses, Plausible
 from jaxoff.intervals.problem import Problem, Target
+from jaxoff.intervals.rare_pairs import RarePairs, rare_pairs
 from jaxoff.runtime import Array, concrete, namespace, pytree
 
 T = TypeVar("T")
@@ -30,6 +31,7 @@ class Fit:
         low: The estimate if every unseen pair has the lowest plausible value.
         high: The same for the highest.
         unseen: The probability that each pair is the first unseen one that an episode meets.
+        rare: How much of its use of unseen pairs chance explains.
         plausible: What the log may have missed.
         noise: The standard deviation of r + discount * v(s') within a typical pair.
         num_returns: How many of the policy's returns the log is worth.
@@ -42,6 +44,7 @@ class Fit:
     low: Linear
     high: Linear
     unseen: Float[Array, "S A"]
+    rare: RarePairs
     plausible: Plausible
     noise: Float[Array, ""]
     num_returns: Float[Array, ""]
@@ -79,7 +82,9 @@ def fit(target: Target, problem: Problem, returns: Float[Array, " N"]) -> Fit:
     onward = ends[0].pairs * unknown_successor(steps) * continuing * (settings.discount > 0)
     unseen = xp.where(ends[0].whole, low.occupancy, onward)
     noise = _typical_noise(problem, values, (plausible.extreme[1] - plausible.extreme[0]).max())
-    return Fit(target, loops, values, point, low, high, unseen, plausible, noise, number)
+    lacking = ends[0].whole | (ends[0].pairs & (settings.discount > 0))
+    rare = rare_pairs(problem, values, point.occupancy, lacking)
+    return Fit(target, loops, values, point, low, high, unseen, rare, plausible, noise, number)
 
 
 def _without_accidents(
@@ -151,6 +156,25 @@ def misses(problem: Problem, ours: Fit, theirs: Fit) -> Misses:
         extreme=outward(used * plausible.extreme) + outward(apart),
         action=outward(action(ours) - action(theirs)),
     )
+
+
+def unseen_reach(problem: Problem, ours: Fit, theirs: Fit, z: float | None) -> Float[Array, " 2"]:
+    """Return how far unseen pairs may move our estimate less theirs, down and up.
+
+    Those that the logger may avoid, by `RarePairs.avoided` at this `z`, may be worth anything. With
+    None, all may. A pair that both policies meet differs between them only by what follows it.
+    """
+    xp, fits = namespace(problem, ours, theirs), (ours, theirs)
+    shares = [1 if z is None else x.rare.avoided(x.unseen.sum(), z) for x in fits]
+    own, other = (
+        share * OUTWARD * (xp.stack([x.low.value, x.high.value]) - x.point.value)
+        for x, share in zip(fits, shares, strict=True)
+    )
+    common = xp.minimum(shares[0] * ours.unseen, shares[1] * theirs.unseen).sum()
+    assumed = OUTWARD * (ours.plausible.returns - theirs.plausible.returns[::-1])
+    later = missing.successor_range(problem, ours.values.later - theirs.values.later)
+    cancelled = xp.maximum(assumed - problem.settings.discount * OUTWARD * later, 0)
+    return xp.maximum(own + other[::-1] - common * cancelled, 0)
 
 
 def nothing_like(fit: Fit) -> Fit:
