@@ -12,6 +12,7 @@ from . import planning as planning
 from . import plot as plot
 from . import robust as robust
 from . import sampling as sampling
+from . import verdicts as verdicts
 from .data.counts import Counts as Counts
 from .data.counts import merge as merge
 from .data.episodes import Episodes as Episodes

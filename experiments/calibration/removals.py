@@ -23,6 +23,7 @@ NEUTRAL = {
     "trusted_margin": lambda margin, num_returns, confidence: margin,
     "missed_action": lambda effect, chance: np.zeros(2),
     "explained_by_chance": lambda occupancy, steps: (0 * occupancy.sum(),) * 2,
+    "unsampled_tilt": lambda excess, strength, noise, steps: 0 * excess,
     "stretched": lambda ends, number: ends,
     "opened": lambda seen, stated: seen,
     "unbounded": lambda margin, scaleless: margin,

@@ -100,7 +100,9 @@ def _adviser(name: str) -> jo.methods.Method:
         mdp, distort, _ = _inputs()
         episodes = distort(data.key, data.episodes)
         counts = jo.count(episodes, capacity=_capacity(data))
-        data = dataclasses.replace(data, counts=counts, episodes=episodes, discount=mdp.discount)
+        data = dataclasses.replace(
+            data, counts=counts, episodes=episodes, discount=mdp.discount, discount_stops=False
+        )
         outcome = ADVISERS[name].run(data)
         return jo.methods.Outcome(jo.value(mdp, outcome.policy) + 0 * outcome.value)
 

@@ -25,6 +25,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "reward-range": ("bounds on a step's reward; they bring a certified interval", _ENDS),
     "return-range": ("bounds on the discounted return from any step on; likewise", _ENDS),
     "horizon": ("count only this many steps towards the value", {"type": int}),
+    "confounding": (
+        "also allow for a hidden cause that changes an action's odds by up to this factor",
+        {"type": float, "metavar": "G"},
+    ),
     "initial": ("start here (default: as the logged episodes do)", {"metavar": "STATE"}),
     "follow-logged": ("act as the log does in omitted states", {"action": "store_true"}),
     "independent": (
@@ -55,6 +59,8 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     add("--estimator", default="sample_mean", choices=ESTIMATORS, metavar="NAME",
         help=f"one of {', '.join(ESTIMATORS)} (default: %(default)s)")  # fmt: skip
     add("--unseen", **UNSEEN)
+    add("--curve", type=int, nargs="?", default=0, const=20, metavar="N",
+        help="also give the value at N horizons up to --horizon (default: 20)")  # fmt: skip
     add("--bootstrap", type=int, default=0, metavar="N", help="resample N times for the interval")
     add("--seed", type=int, default=0, help="of the bootstrap (default: %(default)s)")
     add("--csv", metavar="FILE", help="also write the figures to this table")
@@ -63,7 +69,7 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run_evaluate(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
     """Evaluate the policy, or compare the policies."""
-    options = keywords(args, "unseen", "bootstrap", "seed")
+    options = keywords(args, "unseen", "curve", "bootstrap", "seed")
     paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
     check_csv(args, *paths)
     options["estimator"] = getattr(jo.estimators, args.estimator)
@@ -81,14 +87,15 @@ def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
         "--follow-logged reads")  # fmt: skip
     add("--allowed", metavar="FILE",
         help="a table of states and actions; in its states, no other action is taken")  # fmt: skip
-    add("--seed", type=int, default=0, help="draws the held-out half (default: %(default)s)")
-    add_shared(parser, without=("horizon", "follow-logged"))
+    add("--seed", type=int, default=0, help="draws the splits (default: %(default)s)")
+    add("--deterministic", action="store_true", help="propose one action for each state")
+    add_shared(parser, without=("follow-logged",))
 
 
 def run_improve(args: argparse.Namespace) -> "jo.Improvement":
     """Propose and test a policy."""
     check_csv(args, args.allowed)
-    return jo.improve(args.log, **keywords(args, "allowed", "seed"))
+    return jo.improve(args.log, **keywords(args, "allowed", "deterministic", "seed"))
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,7 +111,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most return that a new episode may earn less than the policy's")  # fmt: skip
     add("--behavior", metavar="FILE", help="the present logging policy (default: estimated)")
     add("--csv", metavar="FILE", help="also write the planned behavior to this policy table")
-    add_shared(parser, without=("independent",))
+    add_shared(parser, without=("independent", "confounding"))
 
 
 def run_plan(args: argparse.Namespace) -> "jo.Plan":

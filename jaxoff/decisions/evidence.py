@@ -1,31 +1,60 @@
 """What counts say about each pair besides its mean: how often it was tried, and how noisy it is."""
 
+import dataclasses
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.moments import informative_steps, sample_variances
-from jaxoff.runtime import Array, divide, pytree
+from jaxoff.runtime import Array, ArrayLike, divide, pytree
 from jaxoff.solvers.backup import lookahead
-from jaxoff.solvers.chain import induce
+from jaxoff.solvers.chain import Chain, induce
 from jaxoff.solvers.checked import from_start
+from jaxoff.solvers.horizon import values_within
 from jaxoff.solvers.linear.resolvent import resolvent
 
 
-def evaluated(model: MDP, policy: Float[Array, "S A"]) -> tuple[Array, Array, Array]:
-    """Return a policy's value, which is NaN if it has none, its state values and its occupancy."""
-    chain = induce(model, policy)
-    inverse = resolvent(chain)
-    values = jnp.where(inverse.trusted, inverse.apply(chain.reward), 0)
-    solved = from_start(model, inverse.trusted) & (model.discount >= 0)
-    value = jnp.where(solved, (model.initial * values).sum(), jnp.nan)
-    return value, values, inverse.apply_transposed(model.initial)[:, None] * policy
+def evaluated(
+    model: MDP, policy: Float[Array, "S A"], horizon: int | None, charge: ArrayLike = 0
+) -> tuple[Float[Array, ""], Float[Array, " S"], Float[Array, "S A"], Float[Array, "S A"]]:
+    """Return a policy's value, which is NaN if it has none, and its v, q and occupancy.
+
+    Each step also costs its state's `charge`. Under a horizon, q is a mean over the steps at which
+    the policy is in the state.
+    """
+
+    def charged(policy: Array, charge: ArrayLike) -> Chain:
+        chain = induce(model, policy)
+        return dataclasses.replace(chain, reward=chain.reward - charge)
+
+    def within(policy: Array, charge: Array) -> tuple[Array, Array]:
+        values = values_within(charged(policy, charge), horizon or 1)[0]
+        return (model.initial * values).sum(), values
+
+    if horizon is None:
+        chain = charged(policy, charge)
+        inverse = resolvent(chain)
+        values = jnp.where(inverse.trusted, inverse.apply(chain.reward), 0)
+        solved, uses = from_start(model, inverse.trusted), inverse.apply_transposed(model.initial)
+        value, q = (model.initial * values).sum(), lookahead(model, values)
+    else:
+        differentiated = jax.value_and_grad(within, (0, 1), has_aux=True)
+        (value, values), (slope, cost) = differentiated(policy, charge + 0 * model.initial)
+        solved, uses, q = jnp.array(True), -cost, divide(slope, -cost[:, None])
+    return (
+        jnp.where(solved & (model.discount >= 0), value, jnp.nan),
+        values,
+        q,
+        uses[:, None] * policy,
+    )
 
 
 @pytree
 class Evidence:
-    """What the search needs to know of one set of counts, whatever the caution.
+    """What the search needs to know of one set of counts.
 
     Attributes:
         model: Their model.
@@ -58,13 +87,13 @@ class Evidence:
 
 
 def measure(
-    counts: Counts, model: MDP, allowed: Bool[Array, "S A"], known_reward: bool
+    counts: Counts, model: MDP, allowed: Bool[Array, "S A"], known_reward: bool, horizon: int | None
 ) -> Evidence:
     """Measure the noise in float counts, under the values v of the logged behavior."""
     logged, steps = frequencies(counts), informative_steps(counts, model.discount)
     kept = logged * allowed
     kept = jnp.where(kept.sum(axis=1, keepdims=True) > 0, kept, allowed)
-    value, values, occupancy = evaluated(model, logged)
+    value, values, _, occupancy = evaluated(model, logged, horizon)
     q = lookahead(model, values)
     variance = sample_variances(counts, model.discount, values, known_reward=known_reward)
 

@@ -9,11 +9,13 @@ import jax.numpy as jnp
 from jaxtyping import Bool, Float
 
 from jaxoff.data.mdp import MDP
+from jaxoff.decisions.evidence import evaluated
 from jaxoff.runtime import Array, pytree
 from jaxoff.solvers.backup import lookahead
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import from_start, solved_values
 
+_ROUNDS = 12
 # Takes action values to the best permitted policy, and what each state is charged for it.
 Respond = Callable[[Float[Array, "S A"]], tuple[Float[Array, "S A"], Float[Array, " S"]]]
 
@@ -82,3 +84,28 @@ def iterate(mdp: MDP, baseline: Float[Array, "S A"], respond: Respond, slack: fl
     start = _Round(baseline, zeros, zeros > 0, baseline, zeros, *flags)
     end = jax.lax.while_loop(lambda s: s.going & (s.count < limit), step, start)
     return Choice(end.policy, (mdp.initial * end.values).sum(), ~end.going).flagged(end.sound)
+
+
+def iterate_within(
+    mdp: MDP, baseline: Float[Array, "S A"], respond: Respond, horizon: int
+) -> Float[Array, "S A"]:
+    """Improve the value within a horizon, among policies that ignore the step.
+
+    No such policy need be best in every state, so the rounds may cycle. The best one is kept.
+    """
+
+    def step(carry: tuple[Array, ...], _: None) -> tuple[tuple[Array, ...], None]:
+        best, record, trial, charge = carry
+        value, _, q, occupancy = evaluated(mdp, trial, horizon, charge)
+        new, cost = respond(q)
+        used = occupancy.any(axis=1)
+        best, record = jnp.where(value > record, trial, best), jnp.fmax(value, record)
+        return (
+            best,
+            record,
+            jnp.where(used[:, None], new, trial),
+            jnp.where(used, cost, charge),
+        ), None
+
+    start = baseline, jnp.array(-jnp.inf, baseline.dtype), baseline, jnp.zeros_like(mdp.initial)
+    return jax.lax.scan(step, start, length=_ROUNDS)[0][0]

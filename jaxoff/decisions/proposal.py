@@ -1,40 +1,61 @@
-"""The default's proposal: a cautious policy, whose caution is chosen by cross-validation."""
+"""The default's proposal: a policy that departs from the logger as far as the data warrants."""
 
 import dataclasses
-from typing import Any
+import os
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.counts import Counts, Tally, added, as_floats, check_counts
+from jaxoff.data.counts import Counts, added, as_floats, check_counts
 from jaxoff.decisions.evidence import Evidence, evaluated, measure, normalised
-from jaxoff.decisions.iteration import Choice, iterate
-from jaxoff.estimators.model import estimate
-from jaxoff.runtime import Array, ArrayLike, concrete, divide, kernel, promoting, pytree
+from jaxoff.decisions.iteration import iterate, iterate_within
+from jaxoff.intervals.fit import for_each
+from jaxoff.intervals.problem import Settings
+from jaxoff.runtime import (
+    Array,
+    ArrayLike,
+    concrete,
+    divide,
+    fetched,
+    kernel,
+    namespace,
+    promoting,
+    pytree,
+)
 
-CAUTIONS = 6.0, 2.0, 1.0  # A tie goes to the first.
-_BOTH = 2
+CAUTION = float(os.environ.get("CAUTION", 0.25))
 FEWEST_STEPS = 3
 _SLACK = 1e-5
 _RARELY = 1e-4  # A chance per step of lacking data that is too small to matter.
+Fitted = tuple[Float[Array, "S A"], Evidence]
 
 
 @pytree
 class Proposal:
-    """A policy that is yet to be scored on other data.
+    """A policy that is yet to be tested.
 
     Attributes:
         policy: The probabilities, with a row of zeros in the states that are left as logged.
-        caution: The caution that was chosen. NaN if traced inputs were invalid.
-        scores: The cross-validated gain, less half a standard error, at the cautions 6, 2 and 1.
+        caution: The caution. NaN if traced inputs were invalid.
+        scores: The gain of the policy that is fitted to each set of counts, in the other's model.
     """
 
     policy: Float[Array, "S A"]
     caution: Float[Array, ""]
-    scores: Float[Array, " C"]
+    scores: Float[Array, " 2"]
+
+
+@pytree
+class Search:
+    """Which policies may be proposed, and how boldly. See `propose`."""
+
+    allowed: Bool[Array, "S A"]
+    caution: ArrayLike = CAUTION
+    deterministic: bool = jax.tree.static(default=False)
 
 
 @promoting
@@ -46,6 +67,9 @@ def propose(
     initial: ArrayLike = None,
     *,
     allowed: ArrayLike = None,
+    horizon: int | None = None,
+    deterministic: bool = False,
+    caution: ArrayLike = CAUTION,
 ) -> Proposal:
     """Propose a better policy from two independent sets of counts in the same layout.
 
@@ -57,9 +81,8 @@ def propose(
         sum((pi - b) * the pair's standard error)                    for moving to thinner data,
         sum(pi * 2 ** -n(s, a)) * (v(s) - the worst outcome)         for pairs too rare to score.
 
-    There it takes only actions with 3 steps or more, and it turns greedy as data grows. Each
-    caution is fitted to one set and scored on the other, both ways round, and the best is fitted
-    to both. That is no guarantee: `jo.improve` tests the result on held-out episodes.
+    There it takes only actions with 3 steps or more, and it turns greedy as data grows. It is
+    fitted to both sets. That is no guarantee: `jo.improve` also tests it.
 
     Args:
         first: Half of the data.
@@ -68,6 +91,9 @@ def propose(
         reward: The [S, A] mean rewards, if known.
         initial: The [S] start probabilities or the start state, if known.
         allowed: [S, A] booleans. Where no allowed action was logged, they get equal shares.
+        horizon: Count only this many steps. The policy is still the same at every step.
+        deterministic: Take one action in each state that the counts show.
+        caution: The factor on the first charge.
 
     >>> mdp, uniform = jo.envs.chain(2), np.full((2, 2), 0.5)
     >>> halves = [jo.sample_counts(jax.random.key(i), mdp, uniform, 100) for i in range(2)]
@@ -85,9 +111,30 @@ def propose(
     if initial is not None:
         initial, start_valid = checks.start_law(initial, first.num_states, dtype)
         valid &= start_valid
-    discount = checks.discount_factor(discount, valid)
-    folds = as_floats(first), as_floats(second)
-    return _propose(*folds, discount, reward, initial, allowed & available)
+    caution = checks.scalar("caution", caution, 0, np.inf, "[)")
+    discount, both = (
+        checks.discount_factor(discount, valid & (caution >= 0)),
+        _summed(first, second),
+    )
+    xp, horizon = namespace(both, discount, allowed), checks.limit("horizon", horizon)
+    if initial is None:
+        starts = xp.where(both.starts.any(), both.starts, allowed.any(axis=1)).astype(dtype)
+        initial = divide(starts, starts.sum())
+    settings = Settings(discount, reward, initial, horizon=horizon)
+    search = Search(allowed & available, caution, bool(deterministic))
+    sets = [as_floats(x) for x in (both, first, second)]
+    (policy, _), *folds = for_each(fitted, sets, settings, search)
+    flag = xp.where(discount >= 0, 1, np.nan).astype(policy.dtype)
+    return Proposal(
+        flag * policy, flag * caution.astype(flag.dtype), flag * cross_scores(folds, horizon)[0]
+    )
+
+
+def _summed(first: Counts, second: Counts) -> Counts:
+    tallies = {
+        x: added(getattr(first, x), getattr(second, x)) for x in ("cells", "stopped", "censored")
+    }
+    return dataclasses.replace(first, **tallies, starts=first.starts + second.starts)
 
 
 def _check_alike(first: Counts, second: Counts) -> Bool[Array, ""]:
@@ -101,77 +148,21 @@ def _check_alike(first: Counts, second: Counts) -> Bool[Array, ""]:
     return valid
 
 
+def fitted(counts: Counts, settings: Settings, search: Search) -> Fitted:
+    """Return the policy that `propose` fits to some counts, and what was measured of them."""
+    return _fitted(as_floats(counts), settings, search)
+
+
 @kernel()
-def _propose(
-    first: Counts,
-    second: Counts,
-    discount: Array,
-    reward: Array | None,
-    initial: Array | None,
-    allowed: Array,
-) -> Proposal:
-    evidence = _evidence(first, second, discount, reward, initial, allowed)
-    cautions = jnp.array(CAUTIONS, evidence.value.dtype)
-
-    # One loop runs the trials and then the final fit, so that the search is compiled once.
-    def run(scores: Array, job: Int[Array, " 2"]) -> tuple[Array, tuple[Array, Array]]:
-        final = job[0] == _BOTH
-        own, other = (jax.tree.map(lambda x, i=i: x[i], evidence) for i in (job[0], 1 - job[0] % 2))
-        caution = cautions[jnp.where(final, scores.argmax(), job[1])]
-        policy = cautious(own, caution).policy
-        policy = jnp.where(left_out(own, policy)[:, None], 0, policy)
-        score = jnp.where(final, 0, _cross_score(other, policy) / 2)
-        return scores.at[job[1]].add(score), (policy, caution)
-
-    jobs = [(fold, index) for fold in range(2) for index in range(len(CAUTIONS))] + [(_BOTH, 0)]
-    scores, (policy, caution) = jax.lax.scan(run, 0 * cautions, np.array(jobs, np.int32))
-    flag = jnp.where(discount >= 0, 1, jnp.nan).astype(cautions.dtype)
-    return Proposal(flag * policy[-1], flag * caution[-1], flag * scores)
-
-
-def _evidence(
-    first: Counts,
-    second: Counts,
-    discount: Array,
-    reward: Array | None,
-    initial: Array | None,
-    allowed: Array,
-) -> Evidence:
-    """Stack the evidence of the first set, of the second, and of both."""
-    if initial is None:
-        starts = first.starts + second.starts
-        starts = jnp.where(starts.any(), starts, allowed.any(axis=1))
-        initial = divide(starts, starts.sum())
-
-    def stacked(a: Tally, b: Tally) -> Tally:
-        return jax.tree.map(lambda *x: jnp.stack(x), a, b, added(a, b))
-
-    def one(tallies: dict[str, Any]) -> Evidence:
-        counts = dataclasses.replace(first, **tallies)
-        model = estimate(counts, discount, reward, initial)
-        return measure(counts, model, allowed, reward is not None)
-
-    names = "cells", "stopped", "censored"
-    return jax.lax.map(one, {x: stacked(getattr(first, x), getattr(second, x)) for x in names})
-
-
-def _cross_score(other: Evidence, policy: Float[Array, "S A"]) -> Float[Array, ""]:
-    """Return a policy's gain in a model that it was not fitted to, less half its rough error."""
-    # A pair seen once may loop by accident, and at discount 1 would leave the policy no value.
-    # The mass set aside is summed, since a rounding error in 1 - kept would be a way out of loops.
-    kept = jnp.where(other.steps >= FEWEST_STEPS, policy, 0)
-    aside = (policy - kept).sum(axis=1, keepdims=True) + ~policy.any(axis=1, keepdims=True)
-    policy = kept + aside * other.logged
-    value, _, occupancy = evaluated(other.model, policy)
-    errors = (occupancy - other.occupancy) * other.error
-    score = value - other.value - jnp.sqrt((errors**2).sum()) / 2
-    return jnp.where(jnp.isfinite(score), score, -jnp.inf)
-
-
-def cautious(evidence: Evidence, caution: Float[Array, ""]) -> Choice:
-    """Maximise the value less the charges that `propose` describes."""
-    behavior, steps, noise = evidence.behavior, evidence.steps, evidence.noise
-    stiffness = caution * noise / jnp.sqrt(jnp.maximum(steps.sum(axis=1, keepdims=True), 1))
+def _fitted(counts: Counts, settings: Settings, search: Search) -> Fitted:
+    model, horizon = settings.model(counts), settings.horizon
+    allowed = search.allowed & model.available
+    evidence = measure(counts, model, allowed, settings.reward is not None, horizon)
+    behavior, steps = evidence.behavior, evidence.steps
+    caution = jnp.asarray(search.caution, steps.dtype) * (not search.deterministic)
+    stiffness = (
+        caution * evidence.noise / jnp.sqrt(jnp.maximum(steps.sum(axis=1, keepdims=True), 1))
+    )
     usable = behavior * (steps >= FEWEST_STEPS)
     price = evidence.error - (behavior * evidence.error).sum(axis=1, keepdims=True)
     price += evidence.stake * evidence.missing
@@ -184,7 +175,40 @@ def cautious(evidence: Evidence, caution: Float[Array, ""]) -> Choice:
         better = (((policy - behavior) * q).sum(axis=1) > charge) & usable.any(axis=1)
         return jnp.where(better[:, None], policy, behavior), jnp.where(better, charge, 0)
 
-    return iterate(evidence.model, behavior, respond, _SLACK)
+    if horizon is None:
+        policy = iterate(model, behavior, respond, _SLACK).policy
+    else:
+        policy = iterate_within(model, behavior, respond, horizon)
+    if not search.deterministic:
+        return jnp.where(left_out(evidence, policy)[:, None], 0, policy), evidence
+    scores = jnp.where(usable > 0, evaluated(model, policy, horizon)[2] - price, -jnp.inf)
+    unchanged = (policy == behavior).all(axis=1) & usable.any(axis=1)
+    action = jnp.where(unchanged, scores.argmax(axis=1), policy.argmax(axis=1))
+    listed = (counts.visits.any(axis=1) | evidence.restricted) & allowed.any(axis=1)
+    return jax.nn.one_hot(action, policy.shape[1], dtype=policy.dtype) * listed[:, None], evidence
+
+
+def cross_scores(
+    folds: Sequence[Fitted], horizon: int | None
+) -> tuple[Float[Array, " F"], Float[Array, " F"]]:
+    """Return each fold's gain in its neighbour's model, and its variance. Neighbours come in twos."""
+    crossed = [(policy, folds[i ^ 1][1]) for i, (policy, _) in enumerate(folds)]
+    found = for_each(lambda x: fetched(_cross_score(*x, horizon)), crossed, parallel=True)
+    gains, variances = (namespace(found).stack(x) for x in zip(*found, strict=True))
+    return gains, variances
+
+
+@kernel("horizon")
+def _cross_score(
+    policy: Float[Array, "S A"], other: Evidence, horizon: int | None
+) -> tuple[Array, Array]:
+    # A pair with few steps says little, and may loop by accident. So it counts in part as logged.
+    # The mass set aside is summed, since a rounding error in 1 - kept would be a way out of loops.
+    aside = (policy * other.missing).sum(axis=1, keepdims=True) + ~policy.any(axis=1, keepdims=True)
+    policy = policy * (1 - other.missing) + aside * other.logged
+    value, _, _, occupancy = evaluated(other.model, policy, horizon)
+    gain, variance = value - other.value, (((occupancy - other.occupancy) * other.error) ** 2).sum()
+    return jnp.where(jnp.isfinite(gain), gain, 0), jnp.where(jnp.isfinite(gain), variance, 0)
 
 
 def left_out(evidence: Evidence, policy: Float[Array, "S A"]) -> Bool[Array, " S"]:

@@ -1,26 +1,30 @@
 """The doubly robust estimator: a model's value, corrected by its weighted errors."""
 
+import dataclasses
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.episodes import cluster_of, pairs
+from jaxoff.data.episodes import cluster_of
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, check_like, with_discount
 from jaxoff.data.tally import find_cells, recount
 from jaxoff.estimators.model import estimate
 from jaxoff.importance.estimators import OVERFLOW, Estimate, average, checked
+from jaxoff.importance.residuals import Backup, within_horizon
 from jaxoff.importance.weights import Weights, read_initial
-from jaxoff.runtime import Array, ArrayLike, divide, kernel, lookup, promoting
-from jaxoff.solvers.backup import ending_probability, next_values
-from jaxoff.solvers.chain import induce, pull
+from jaxoff.runtime import Array, ArrayLike, kernel, promoting
+from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import solved_values
-from jaxoff.solvers.horizon import recur
+from jaxoff.solvers.reachability import can_end
 
 Cells = tuple[Layout, Int[Array, " T"]]
 _FOLDS = 2
-_CAUSE = "episodes were cut off and the model has no value to finish them with, or " + OVERFLOW
+FAILURE = (
+    "the model has no value for the target, or none to finish a cut episode with, or " + OVERFLOW
+)
 
 
 @promoting
@@ -37,7 +41,8 @@ def doubly_robust(
     v and q are a model's values. The estimate is unbiased for any model that is independent of
     the episode it corrects, and varies less the better the model is. A model fitted to the same
     episodes would not be, so each fold of the episodes gets one fitted to the other folds.
-    After a cut before the horizon, the model's value stands uncorrected.
+    After a cut before the horizon, the model's value stands uncorrected. At discount 1, a model
+    predicts 0 in the states from which it shows the target no way to end, and only there.
 
     Args:
         weights: The weighed episodes.
@@ -63,12 +68,16 @@ def doubly_robust(
             checks.finite("reward", known)
         return _doubly_robust(*read_initial(weights, initial), model, known, num_folds)
 
-    return checked(compute, _CAUSE, weights)
+    return checked(compute, FAILURE, weights)
 
 
-def doubly_robust_on(weights: Weights, cells: Cells, reward: Array | None) -> Estimate:
-    """Compute `doubly_robust` when each step's cell is already known, which saves a sort."""
-    return checked(_doubly_robust, _CAUSE, weights, None, None, reward, _FOLDS, cells)
+def doubly_robust_on(weights: Weights, cells: Cells, logged: Bool[Array, " S"]) -> Estimate:
+    """Compute `doubly_robust` for a policy that acts as the logger does in the `logged` states.
+
+    The weights must have ratios of 1 there. Each step's cell is known, which saves a sort. The
+    result is NaN if it fails.
+    """
+    return _doubly_robust(weights, None, None, None, _FOLDS, cells, logged)
 
 
 @kernel("num_folds")
@@ -79,71 +88,55 @@ def _doubly_robust(
     reward: Array | None,
     num_folds: int,
     cells: Cells | None = None,
+    logged: Array | None = None,
 ) -> Estimate:
     episodes, dtype = weights.episodes, weights.decay.dtype
     if model is not None:
-        start, errors, solved = _errors(weights, model, initial)
+        start, errors = _errors(weights, model, initial, logged)
     else:
         located, fold = cells or find_cells(episodes), cluster_of(episodes) % num_folds
 
-        def fitted(found: tuple[Array, Array, Array], index: Array) -> tuple[tuple, None]:
+        def fitted(found: tuple[Array, Array], index: Array) -> tuple[tuple, None]:
             own = fold == index
             others = recount(episodes, *located, (~own).astype(dtype))
             model = estimate(others, weights.discount, reward, 0)
-            start, errors, solved = _errors(weights, model, initial)
+            start, errors = _errors(weights, model, initial, logged)
             errors = jnp.where(jnp.append(own, False)[episodes.episode], errors, found[1])
-            return (jnp.where(own, start, found[0]), errors, solved & found[2]), None
+            return (jnp.where(own, start, found[0]), errors), None
 
-        empty = jnp.zeros(len(fold), dtype), jnp.zeros_like(weights.decay), jnp.array(True)
-        (start, errors, solved), _ = jax.lax.scan(fitted, empty, jnp.arange(num_folds))
-    terms = start + weights.total(jnp.exp(weights.log_weight) * errors)
-    return average(weights, jnp.where(solved | (weights.cut_off == 0), terms, jnp.nan))
+        empty = jnp.zeros(len(fold), dtype), jnp.zeros_like(weights.decay)
+        (start, errors), _ = jax.lax.scan(fitted, empty, jnp.arange(num_folds))
+    weighted = jnp.where(weights.log_weight > -jnp.inf, jnp.exp(weights.log_weight) * errors, 0)
+    return average(weights, start + weights.total(weighted))
 
 
 def _errors(
-    weights: Weights, model: MDP, initial: Array | None
-) -> tuple[Float[Array, " N"] | Float[Array, ""], Float[Array, " T"], Bool[Array, ""]]:
-    """Return the model's value of each start, its error at each step, and whether it was solved.
+    weights: Weights, model: MDP, initial: Array | None, logged: Array | None
+) -> tuple[Float[Array, " N"] | Float[Array, ""], Float[Array, " T"]]:
+    """Return the model's value of each start, and its error at each step. NaN if it has none.
 
-    A model that cannot be solved predicts 0 everywhere, which gives the per-decision estimate.
+    Where the model traps the target, as a fold's may by accident, it predicts 0 in the trap and
+    keeps its other predictions. That is still unbiased, unless an episode is cut off there.
     """
-    episodes, valid = weights.episodes, model.discount >= 0
-    model = with_discount(model, weights.discount)
+    episodes, onward, valid = weights.episodes, weights.onward_discount, model.discount >= 0
+    model, trapped = with_discount(model, weights.discount), jnp.zeros(model.num_states, bool)
     if weights.horizon is None:
-        values, trusted = solved_values(induce(model, weights.target), None)
-        surprise, solved = _surprise(weights, model, values, slice(None)), trusted.all()
+        trapped = ~can_end(induce(model, weights.target))
+        chain = induce(model, weights.target * ~trapped[:, None])
+        chain = dataclasses.replace(chain, may_end=chain.may_end | trapped)
+        values, trusted = solved_values(chain, None)
+        found, valid = (
+            Backup.of(model, values, values).residuals(episodes, onward),
+            valid & trusted.all(),
+        )
     else:
-        (values, surprise), solved = _backwards(weights, model, weights.horizon), jnp.array(True)
-    predicted = lookup(model.reward.ravel(), pairs(episodes))
-    errors = episodes.reward + jnp.where(solved, weights.onward_discount * surprise - predicted, 0)
-    start = values[episodes.initial_state] if initial is None else (initial * values).sum()
-    return jnp.where(valid, jnp.where(solved, start, 0), jnp.nan), errors, solved
-
-
-def _surprise(weights: Weights, model: MDP, values: Array, at: Array | slice) -> Array:
-    """Return v(s') - E v(s') at these steps, using as much of each outcome as was observed.
-
-    It is 0 at a step that the discount stopped, which removes the noise of stopping.
-    """
-    episodes, mean = weights.episodes, next_values(model, values).ravel()
-    pair, next_state = pairs(episodes)[at], episodes.next_state[at]
-    if_going_on = divide(mean, 1 - ending_probability(model).ravel())
-    seen = jnp.where(next_state >= 0, values[next_state], lookup(if_going_on, pair))
-    surprise = jnp.where(episodes.terminated[at], 0, seen) - lookup(mean, pair)
-    return jnp.where(episodes.stopped[at], 0, surprise)
-
-
-def _backwards(
-    weights: Weights, model: MDP, horizon: int
-) -> tuple[Float[Array, " S"], Float[Array, " T"]]:
-    """Recur back from the horizon, so that each step uses the values for its remaining time."""
-    episodes, chain = weights.episodes, induce(model, weights.target)
-
-    def back(carry: tuple[Array, Array], done: Array) -> tuple[tuple[Array, Array], None]:
-        (values, surprise), step = carry, horizon - 1 - done
-        at = jnp.where(step < episodes.lengths, episodes.boundaries[:-1] + step, len(surprise))
-        surprise = surprise.at[at].set(_surprise(weights, model, values, at), mode="drop")
-        return (chain.reward + chain.discount * pull(chain, values), surprise), None
-
-    start = jnp.zeros_like(chain.reward), jnp.zeros_like(weights.decay)
-    return recur(back, start, horizon)[0]
+        found = within_horizon(episodes, model, weights.target, onward, weights.horizon)
+    # In these states v is not the target's mean of q, so the error is measured from v itself.
+    whole = trapped if logged is None else trapped | logged
+    errors = found.error + whole[episodes.state] * found.advantage
+    last = jnp.where(episodes.next_state >= 0, episodes.next_state, episodes.state)
+    errors = jnp.where(episodes.truncated & trapped[last], jnp.nan, errors)
+    start = (
+        found.start[episodes.initial_state] if initial is None else (initial * found.start).sum()
+    )
+    return jnp.where(valid, start, jnp.nan), errors

@@ -141,7 +141,7 @@ def weigh(
     message = "step {0} has a behavior probability of {value}; expected above 0 and at most 1"
     valid &= checks.require(((logged > 0) & (logged <= 1)) | ~episodes.mask, message, logged)
     discount = checks.discount_factor(discount, valid & target_valid & logged_valid)
-    weights, covered = _weigh(
+    weights, covered = weigh_checked(
         episodes, target, behavior, logged, discount, bool(discount_stops), horizon
     )
     message = "the target takes action {1} in state {0}, which the behavior never does"
@@ -183,7 +183,7 @@ def _logged_probability(episodes: Episodes) -> tuple[Float[Array, " T"], Bool[Ar
 
 
 @kernel("discount_stops", "horizon")
-def _weigh(
+def weigh_checked(
     episodes: Episodes,
     target: Array,
     behavior: Array | None,
@@ -192,6 +192,7 @@ def _weigh(
     discount_stops: bool,
     horizon: int | None,
 ) -> tuple[Weights, Bool[Array, "S A"]]:
+    """Weigh checked inputs. Also tell which of the target's pairs the `behavior` covers."""
     mask, dtype = episodes.mask, episodes.reward.dtype
     step, discount = jnp.where(mask, episodes.step, 0), discount.astype(dtype)
     counted = mask & (step < (horizon or np.inf))

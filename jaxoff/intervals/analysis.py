@@ -26,7 +26,7 @@ from jaxoff.intervals.fit import (
 )
 from jaxoff.intervals.influence import Linear
 from jaxoff.intervals.problem import Problem, Settings, Target, pose
-from jaxoff.runtime import Array, divide, lookup, namespace, pytree, scatter
+from jaxoff.runtime import Array, ArrayLike, divide, lookup, namespace, pytree, scatter
 
 
 @pytree
@@ -137,12 +137,7 @@ class Analysis:
             freedom = corrections.degrees_of_freedom(divide(sums, xp.sqrt((sums**2).sum())), count)
             errors = difference(self.resamples) - estimate.value
             return _percentiles(errors, freedom, hidden, confidence)
-        variance = (sums**2).sum() + hidden
-        parts = divide(sums, xp.sqrt(variance))
-        quantile = student_quantile(confidence, corrections.degrees_of_freedom(parts, count))
-        return Error(
-            variance, xp.sqrt(variance) * (quantile + corrections.skewness(parts, confidence))
-        )
+        return sampling_error(sums, count, confidence, hidden)
 
     def _noise(self, index: int, baseline: int | None) -> Float[Array, ""]:
         """Return a policy's noise, or the larger of two policies'."""
@@ -170,6 +165,19 @@ class Analysis:
         same = (ours.target.policy(counts) == theirs.target.policy(counts)).all() & (variance == 0)
         same &= ((ours.target.logged == theirs.target.logged) | ~ours.reached.any(axis=1)).all()
         return namespace(same, stated).where(same, 0, stated - stated[::-1])
+
+
+def sampling_error(
+    sums: Float[Array, " N"], num_clusters: Array, confidence: float, hidden: ArrayLike = 0
+) -> Error:
+    """Return the error of an estimate from its clusters' `sums` of influences.
+
+    `hidden` is any variance that they cannot show.
+    """
+    xp, variance = namespace(sums, num_clusters, hidden), (sums**2).sum() + hidden
+    parts = divide(sums, xp.sqrt(variance))
+    quantile = student_quantile(confidence, corrections.degrees_of_freedom(parts, num_clusters))
+    return Error(variance, xp.sqrt(variance) * (quantile + corrections.skewness(parts, confidence)))
 
 
 def _percentiles(

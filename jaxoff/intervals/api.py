@@ -11,7 +11,7 @@ from jaxoff.data import checks
 from jaxoff.data.blocks import Tallied
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.tally import count_cells
-from jaxoff.intervals.analysis import Interval, analyse
+from jaxoff.intervals.analysis import Analysis, Interval, analyse
 from jaxoff.intervals.problem import Settings, Target
 from jaxoff.intervals.resamples import resampler
 from jaxoff.runtime import Array, ArrayLike, concrete, fetched, namespace, promoting
@@ -94,7 +94,19 @@ def _interval(
     capacity: int | None,
     draws: tuple[PRNGKeyArray, np.ndarray] | None,
 ) -> Interval:
-    confidence, episodes = checks.confidence_level(confidence), fetched(episodes)
+    confidence = checks.confidence_level(confidence)
+    data, analysis, valid = analyse_arguments(episodes, given, settings, capacity)
+    if draws is not None:
+        resamples = fetched(resampler(data, analysis).run(*draws)).T
+        analysis = dataclasses.replace(analysis, resamples=resamples)
+    return flagged(analysis.interval(0, 1 if len(analysis.fits) > 1 else None, confidence), valid)
+
+
+def analyse_arguments(
+    episodes: Episodes, given: dict[str, ArrayLike], settings: Settings, capacity: int | None
+) -> tuple[Tallied, Analysis, Bool[Array, ""]]:
+    """Check and analyse a kernel's named policies, leaving out any that is None."""
+    episodes = fetched(episodes)
     data = Tallied(episodes, *count_cells(episodes, capacity))
     read = [_read(episodes, name, policy) for name, policy in given.items() if policy is not None]
     targets, valid = zip(*read, strict=True)
@@ -103,12 +115,13 @@ def _interval(
         if concrete(fit) and np.isnan(fit.point.value):  # The plain estimate raises, and says why.
             policy = fit.target.policy(data.counts)
             value(settings.model(data.counts), policy, horizon=settings.horizon)
-    if draws is not None:
-        resamples = fetched(resampler(data, analysis).run(*draws)).T
-        analysis = dataclasses.replace(analysis, resamples=resamples)
-    interval = analysis.interval(0, 1 if len(targets) > 1 else None, confidence)
-    xp, dtype = namespace(interval, valid), analysis.problem.dtype
-    ok = xp.stack(valid).all() & xp.isfinite(interval.value)
+    return data, analysis, namespace(valid).stack(valid).all()
+
+
+def flagged(interval: Interval, valid: Bool[Array, ""]) -> Interval:
+    """Make an interval NaN unless it has a value, from `valid` inputs."""
+    xp, dtype = namespace(interval, valid), interval.value.dtype
+    ok = valid & xp.isfinite(interval.value)
     return jax.tree.map(lambda x: xp.where(ok, x, np.nan).astype(dtype), interval)
 
 

@@ -185,6 +185,18 @@ def explained_by_chance(
     return explained * (explained > normal_quantile(0.95) * stderr), stderr
 
 
+def unsampled_tilt(
+    excess: Float[Array, "S A"], strength: Array, noise: Array, steps: Float[Array, "S A"]
+) -> Float[Array, "S A"]:
+    """Return how much further confounding may move a pair's mean than its samples show.
+
+    n samples show about 1 - 1 / n of a law's spread. With densities up to 1 + `excess`, Cantelli's
+    inequality bounds the whole move by excess / sqrt(strength) standard deviations.
+    """
+    xp = namespace(excess, strength, noise, steps)
+    return excess / xp.sqrt(strength) * noise / xp.maximum(steps, 1)
+
+
 # The range of what is possible, where the user states none.
 
 

@@ -14,7 +14,7 @@ from jaxoff.intervals.influence import Imputed, Linear, Values, linearise, unkno
 from jaxoff.intervals.missing import Misses, Plausible
 from jaxoff.intervals.problem import Problem, Target
 from jaxoff.intervals.rare_pairs import RarePairs, rare_pairs
-from jaxoff.runtime import Array, concrete, namespace, pytree
+from jaxoff.runtime import Array, concrete, in_parallel, namespace, pytree
 
 T = TypeVar("T")
 
@@ -55,10 +55,14 @@ class Fit:
         return self.low.occupancy
 
 
-def for_each(function: Callable[..., T], items: Sequence[Any], *shared: Any) -> list[T]:
+def for_each(
+    function: Callable[..., T], items: Sequence[Any], *shared: Any, parallel: bool = False
+) -> list[T]:
     """Return `function(item, *shared)` for each item. Traced, the function is compiled once."""
     if concrete(items, shared):
-        return [function(item, *shared) for item in items]
+        first, rest = [function(items[0], *shared)], items[1:]  # The first call compiles.
+        run = in_parallel if parallel else map
+        return [*first, *run(lambda item: function(item, *shared), rest)]
     stacked = jax.tree.map(lambda *x: jax.numpy.stack(x), *items)
     results = jax.lax.map(lambda item: function(item, *shared), stacked)
     return [jax.tree.map(lambda x, i=i: x[i], results) for i in range(len(items))]

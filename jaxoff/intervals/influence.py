@@ -125,7 +125,8 @@ def estimated(
         states = later = jnp.where(usable, states, 0)
         solved = from_start(model, usable)
     else:
-        (states, later), solved = values_within(chain, settings.horizon, after), jnp.array(True)
+        states, later = values_within(chain, settings.horizon, after, settings.steps)
+        solved = jnp.array(True)
     onward = jnp.where(imputed.pairs, going_on * imputed.value, 0)
     onward += ~imputed.pairs * model.discount * next_values(model, later)
     failure = jnp.where(solved & (model.discount >= 0), 0, jnp.nan)
@@ -143,7 +144,9 @@ def linearise(
         return _optimised(problem, target, imputed)
     small = on_cpu() and problem.bins.count.size * (problem.settings.horizon or 1) <= _SMALL
     with jax.core.eval_context():
-        return fetched((_unoptimised if small else _optimised)(problem, target, imputed))
+        return fetched(
+            (_unoptimised if small else _optimised)(problem.shareable(), target, imputed)
+        )
 
 
 def _linearise(

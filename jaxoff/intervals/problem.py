@@ -16,6 +16,7 @@ from jaxoff.estimators.pooling import PairSteps
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.runtime import Array, ArrayLike, cast, fetched, namespace, pytree
+from jaxoff.runtime.tuning import bucket
 from jaxoff.solvers.horizon import range_of_returns
 
 MAX_STAGE_VALUES = 2**28  # A finite horizon keeps one value for each step and state: 2 GB.
@@ -34,6 +35,7 @@ class Settings:
         horizon: The number of steps that count, if limited.
         estimator: The transition estimator.
         unseen: The rule for pairs without data.
+        steps: Only in `Problem.shareable`: the true horizon, where `horizon` has been rounded up.
     """
 
     discount: ArrayLike
@@ -44,6 +46,7 @@ class Settings:
     horizon: int | None = jax.tree.static(default=None)
     estimator: Estimator = jax.tree.static(default=sample_mean)
     unseen: Unseen = jax.tree.static(default="pooled")
+    steps: ArrayLike = None
 
     def model(self, counts: Counts) -> MDP:
         """Estimate a model with these settings."""
@@ -98,6 +101,14 @@ class Problem:
     @property
     def layout(self) -> Layout:
         return self.counts.layout
+
+    def shareable(self) -> "Problem":
+        """Return it with its horizon as data, so that similar horizons share compiled code."""
+        horizon = self.settings.horizon
+        if horizon is None or (room := bucket(horizon, 64, 2**16)) * self.layout.num_states > 2**22:
+            return self
+        settings = dataclasses.replace(self.settings, horizon=room, steps=np.int32(horizon))
+        return dataclasses.replace(self, settings=settings)
 
     def per_bin(self, x: Float[Array, "S A"]) -> Float[Array, " B"]:
         """Give each bin its pair's entry."""

@@ -5,6 +5,7 @@ from .choices import pessimistic as pessimistic
 from .choices import safe_improvement as safe_improvement
 from .intervals import approximate_interval as approximate_interval
 from .intervals import certified_interval as certified_interval
+from .intervals import verdict as verdict
 from .method import Dataset as Dataset
 from .method import Method as Method
 from .method import Outcome as Outcome

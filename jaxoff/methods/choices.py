@@ -4,12 +4,14 @@ import functools
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxoff import decisions, robust
 from jaxoff.data import checks
 from jaxoff.data.blocks import Tallied
-from jaxoff.data.tally import count_cells, recount
+from jaxoff.data.tally import count_cells
 from jaxoff.decisions import advice
+from jaxoff.decisions.proposal import Search
 from jaxoff.decisions.published import SCALE
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.intervals.problem import Settings
@@ -111,12 +113,12 @@ def baseline_bootstrapping(threshold: float = 10, *, known_behavior: bool = True
 
 
 @functools.lru_cache(maxsize=64)
-def safe_improvement(confidence: float = 0.95) -> Method:
+def safe_improvement(confidence: float = 0.95, *, deterministic: bool = False) -> Method:
     """Follow the advice of `jo.improve`: its policy if a gain is shown, or else the behavior.
 
-    The first half of the episodes is held out, and gives the value and the interval of whichever
-    is advised. The true behavior is used only to act on "as logged". `jo.improve` estimates rewards
-    and starts; for the same, pass `estimate_reward=True` and `estimate_initial=True` to the study.
+    The value and the interval are those of whichever is advised, less the proposal's optimism.
+    The true behavior is used only to act on "as logged". `jo.improve` estimates rewards and
+    starts; for the same, pass `estimate_reward=True` and `estimate_initial=True` to the study.
 
     >>> jo.methods.safe_improvement().needs_episodes
     True
@@ -126,21 +128,23 @@ def safe_improvement(confidence: float = 0.95) -> Method:
     def run(data: Dataset) -> Outcome:
         episodes = data.episodes
         assert episodes is not None
-        role = advice.roles(episodes.num_episodes)
-        counts, cell = count_cells(episodes, min(data.counts.cells.count.size, episodes.capacity))
-        scoring = role == advice.HELD_OUT
-        scored = recount(episodes, counts.layout, cell, scoring)
-        held = Tallied(advice.leading(episodes, int(scoring.sum())), scored, cell)
-        settings = Settings(data.discount, data.reward, data.initial)
-        found = advice.advise(Tallied(episodes, counts, cell), role, held, settings, confidence)
+        room = min(data.counts.cells.count.size, episodes.capacity)
+        tallied = Tallied(episodes, *count_cells(episodes, room))
+        settings = Settings(data.discount, data.reward, data.initial, horizon=data.horizon)
+        search = Search(episodes.available, deterministic=deterministic)
+        place = np.arange(episodes.num_episodes)
+        found = advice.advise(
+            tallied, place, settings, confidence, search, discount_stops=data.discount_stops
+        )
 
         both = (
-            found.analysis.interval(x, None, confidence) for x in (advice.PROPOSED, advice.LOGGED)
+            found.verdict.about(x, None, confidence).answer()
+            for x in (advice.PROPOSED, advice.LOGGED)
         )
         advised = jax.tree.map(functools.partial(jnp.where, found.recommended), *both)
         changed = found.recommended & ~found.target.logged[:, None]
         policy = jnp.where(changed, found.target.probabilities, data.behavior)
-        value = jnp.where(counts.valid, advised.value, jnp.nan)
+        value = jnp.where(tallied.counts.valid, advised.value, jnp.nan)
         return Outcome(value, (advised.lower, advised.upper), policy)
 
-    return Method("safe_improvement", run, needs_episodes=True)
+    return Method("safe_improvement" + "_deterministic" * deterministic, run, needs_episodes=True)

@@ -1,7 +1,7 @@
 """Methods that give an interval, whose coverage and width a study measures."""
 
 import functools
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.intervals import api
 from jaxoff.methods.method import Dataset, Method, Outcome, model_based
 from jaxoff.runtime import ArrayLike
+from jaxoff.verdicts.api import answer, read_strength
 
 Part = Literal["all", "pairwise", "betting"]
 _Range = tuple[float, ...] | None
@@ -26,7 +27,7 @@ def approximate_interval(
     bootstrap: int = 0,
     estimator: Estimator = sample_mean,
 ) -> Method:
-    """Give each dataset the interval that `jo.evaluate` would report with these options.
+    """Give each dataset the interval that `jo.evaluate` reports while its model stands.
 
     `jo.evaluate` estimates rewards and starts unless they are given; for the same, pass
     `estimate_reward=True` and `estimate_initial=True` to the study.
@@ -46,19 +47,59 @@ def approximate_interval(
             data.target,
             data.discount,
             confidence=confidence,
-            capacity=min(data.counts.layout.next_state.size, data.episodes.capacity),
-            horizon=data.horizon,
-            reward=data.reward,
-            initial=data.initial,
-            reward_range=reward_range,
-            return_range=return_range,
             estimator=estimator,
-            unseen=data.unseen,
+            **_known(data, reward_range, return_range),
         )
         return Outcome(result.value, (result.lower, result.upper))
 
     suffix = "" if estimator is sample_mean else "_" + model_based(estimator).name
     return Method(("bootstrap" if resamples else "delta_method") + suffix, run, needs_episodes=True)
+
+
+@functools.lru_cache(maxsize=64)
+def verdict(
+    confidence: float = 0.95,
+    *,
+    reward_range: tuple[float, float] | None = None,
+    return_range: tuple[float, float] | None = None,
+    confounding: float | None = None,
+) -> Method:
+    """Give each dataset the headline of `jo.evaluate`, after its checks on the model.
+
+    With `confounding`, the interval is the report's `confounded` instead. The other options are
+    those of `approximate_interval`.
+
+    >>> jo.methods.verdict(confounding=1.5).name
+    'verdict_confounding_1.5'
+    """
+    confidence = checks.confidence_level(confidence)
+    suffix = "" if confounding is None else f"_confounding_{read_strength(confounding):g}"
+
+    def run(data: Dataset) -> Outcome:
+        assert data.episodes is not None
+        found = answer(
+            data.episodes, data.target, data.discount, discount_stops=data.discount_stops,
+            confidence=confidence, confounding=confounding, **_known(data, reward_range, return_range),
+        )  # fmt: skip
+        ends = found.interval.lower, found.interval.upper
+        return Outcome(
+            found.interval.value, ends if found.confounded is None else tuple(found.confounded)
+        )
+
+    return Method("verdict" + suffix, run, needs_episodes=True)
+
+
+def _known(data: Dataset, reward_range: _Range, return_range: _Range) -> dict[str, Any]:
+    assert data.episodes is not None
+    return {
+        "capacity": min(data.counts.layout.next_state.size, data.episodes.capacity),
+        "horizon": data.horizon,
+        "reward": data.reward,
+        "initial": data.initial,
+        "reward_range": reward_range,
+        "return_range": return_range,
+        "unseen": data.unseen,
+    }
 
 
 def certified_interval(

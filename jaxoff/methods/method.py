@@ -39,6 +39,7 @@ class Dataset:
         step_limit: The number of steps after which episodes were cut off, if any.
         outcome_reward: The reward of each outcome, if that is known and the means are not.
             `jo.estimate` takes it as its `reward`.
+        discount_stops: Whether the discount stopped the episodes, as it does in a study.
     """
 
     counts: Counts
@@ -53,6 +54,7 @@ class Dataset:
     horizon: int | None = jax.tree.static()
     step_limit: int | None = jax.tree.static()
     outcome_reward: OutcomeRewards | None = None
+    discount_stops: bool = jax.tree.static(default=True)
 
     @property
     def known_reward(self) -> Float[Array, "S A"] | OutcomeRewards | None:

@@ -46,7 +46,7 @@ def importance_sampling(
             known["reward"] = data.reward
         problem = episodes, data.target, data.discount
         weights = importance.weigh(
-            *problem, discount_stops=True, behavior=data.behavior, horizon=horizon
+            *problem, discount_stops=data.discount_stops, behavior=data.behavior, horizon=horizon
         )
         return Outcome(estimator(weights, **known).value, horizon=horizon)
 

@@ -1,7 +1,7 @@
 """Draws results with matplotlib. Each function takes an optional axis, and returns it."""
 
 from jaxoff.plot.pairs import coverage, sensitivity, sensitivity_grid
-from jaxoff.plot.reports import intervals
+from jaxoff.plot.reports import curve, intervals
 from jaxoff.plot.studies import errors, spread
 
-__all__ = ["coverage", "errors", "intervals", "sensitivity", "sensitivity_grid", "spread"]
+__all__ = ["coverage", "curve", "errors", "intervals", "sensitivity", "sensitivity_grid", "spread"]

@@ -62,6 +62,39 @@ def intervals(
     return canvas.finish_rows(axis, xlabel)
 
 
+def curve(result: Comparison | Report | Mapping[str, Report], *, axis: Axes | None = None) -> Axes:
+    """Draw each policy's value by horizon with its band, and what the logged behavior earned.
+
+    Each horizon's interval holds on its own. For survival, the last line is Kaplan and Meier's.
+
+    Args:
+        result: What `jo.evaluate` or `jo.compare` returned with `curve=True`, or reports by name.
+        axis: Where to draw. By default, in a new figure.
+
+    >>> log = dict(episode=range(8), state=[0] * 8, action=[0] * 8, reward=[0, 1] * 4)
+    >>> report = jo.evaluate(log, {0: 0}, 1, horizon=2, curve=True, ends="terminated")
+    >>> jo.plot.curve(report).lines[0].get_xdata().tolist()
+    [1, 2]
+    """
+    reports = _read_reports(result)
+    if not all(report.curve for report in reports.values()):
+        raise ValueError("this result has no curve; evaluate with a horizon and curve=True")
+    axis = canvas.open_axis(axis)
+    for name, report in reports.items():
+        steps, values, *ends = np.array(
+            [(x.horizon, x.estimate.value, *x.estimate.interval) for x in report.curve]
+        ).T
+        [line] = axis.plot(steps.astype(int), values, marker=".", label=canvas.text(name))
+        axis.fill_between(steps, *ends, color=line.get_color(), alpha=0.2, linewidth=0)
+    # Reports from different logs have no one behavior to show.
+    observed, *others = {tuple((x.horizon, x.observed) for x in y.curve) for y in reports.values()}
+    if not others and observed[0][1] is not None:
+        axis.plot(
+            *zip(*observed, strict=True), "k--", linewidth=1, label=f"{_BEHAVIOR}, as observed"
+        )
+    return canvas.finish(axis, "horizon", "value")
+
+
 def _read_reports(result: object) -> Mapping[str, Report]:
     if isinstance(result, Comparison):
         return result.reports

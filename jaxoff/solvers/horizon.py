@@ -15,22 +15,32 @@ T = TypeVar("T")
 
 
 def recur(
-    step: Callable[[T, Int[Array, ""]], tuple[T, Any]], start: T, horizon: int
+    step: Callable[[T, Int[Array, ""]], tuple[T, Any]],
+    start: T,
+    horizon: int,
+    steps: ArrayLike = None,
 ) -> tuple[T, Any]:
     """Apply `step(carry, steps done)` `horizon` times; return the last carry and all outputs.
 
     As in `jax.lax.scan`, `step` returns a new carry and an output. Differentiation stores only each
     step's carry and recomputes the rest, so its memory grows with the states and not the cells.
+    A traced number of `steps` leaves the remaining turns idle; `step` must then have no output.
     """
-    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), start, jnp.arange(horizon))
+
+    def turn(carry: T, done: Int[Array, ""]) -> tuple[T, Any]:
+        if steps is None:
+            return step(carry, done)
+        return jax.lax.cond(done < steps, step, lambda x, _: (x, None), carry, done)
+
+    return jax.lax.scan(jax.checkpoint(turn, prevent_cse=False), start, jnp.arange(horizon))
 
 
 def values_within(
-    chain: Chain, horizon: int, onward: ArrayLike = 0
+    chain: Chain, horizon: int, onward: ArrayLike = 0, steps: ArrayLike = None
 ) -> tuple[Float[Array, " S"], Float[Array, " S"]]:
     """Return the values of `horizon` steps, and of one step fewer.
 
-    Each state also pays `onward` at every step but the last.
+    Each state also pays `onward` at every step but the last. `steps` is that of `recur`.
     """
 
     def back_up(carry: tuple[Array, Array], done: Array) -> tuple[tuple[Array, Array], None]:
@@ -38,7 +48,7 @@ def values_within(
         return (reward + chain.discount * pull(chain, carry[0]), carry[0]), None
 
     nothing = jnp.zeros_like(chain.reward)
-    return recur(back_up, (nothing, nothing), horizon)[0]
+    return recur(back_up, (nothing, nothing), horizon, steps)[0]
 
 
 def range_of_returns(

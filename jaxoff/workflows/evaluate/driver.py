@@ -8,12 +8,14 @@ from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.reading import Columns
+from jaxoff.verdicts.verdict import Question
 from jaxoff.workflows.evaluate.result import Comparison
 from jaxoff.workflows.shared import findings, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess
 from jaxoff.workflows.shared.certify import certify
+from jaxoff.workflows.shared.figures import Quantity
 from jaxoff.workflows.shared.options import Options, Range
-from jaxoff.workflows.shared.report import Quantity, Report
+from jaxoff.workflows.shared.report import Report
 
 
 def evaluate(
@@ -30,6 +32,8 @@ def evaluate(
     follow_logged: bool = False,
     estimator: Estimator = sample_mean,
     unseen: Unseen = "pooled",
+    confounding: float | None = None,
+    curve: int = 0,
     independent: bool = True,
     bootstrap: int = 0,
     seed: int = 0,
@@ -42,7 +46,8 @@ def evaluate(
 
     It fits a tabular model, solves it in float64, and raises if that fails. The interval is that
     of `jo.intervals.delta_method`. It assumes that the state holds all that matters, and all that
-    the logged actions were chosen by.
+    the logged actions were chosen by. If the log refutes that, the report answers from an estimate
+    that assumes less, or gives no verdict; `Report.verdict` then says why.
 
     Args:
         log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
@@ -61,6 +66,9 @@ def evaluate(
         follow_logged: Act as the log does in states that the policy omits, instead of raising.
         estimator: A function from `jo.estimators`, or your own, as in `jo.estimate`.
         unseen: The rule that gives pairs without data their value, as in `jo.estimate`.
+        confounding: Also bound the value and the gain if a hidden cause, drawn afresh at each
+            step, changes the odds of the logged action by up to this factor.
+        curve: Also give the value at this many horizons up to `horizon`. True means 20.
         independent: For the certificate: False if the logger adapted, if outcomes decided when
             logging stopped, or for pieces of one long path, which need `initial` too.
         bootstrap: Resample the episodes or clusters this many times, instead of the delta method.
@@ -83,7 +91,8 @@ def evaluate(
     options = Options(
         discount, confidence, reward_range, return_range,
         horizon=horizon, reward=reward, initial=initial, follow_logged=follow_logged,
-        estimator=estimator, unseen=unseen, independent=independent, bootstrap=bootstrap, seed=seed,
+        estimator=estimator, unseen=unseen, confounding=confounding, curve=curve,
+        independent=independent, bootstrap=bootstrap, seed=seed,
         columns=columns, ends=ends, decimal=decimal, encoding=encoding,
     )  # fmt: skip
     return _evaluated(log, {"policy": policy}, options)[0]["policy"]
@@ -123,14 +132,32 @@ def compare(
     reports, assessment = _evaluated(log, policies, given)
 
     def difference(name: str, other: str) -> Quantity:
-        return findings.as_quantity(assessment.interval(name, other))
+        return Quantity.of(assessment.interval(name, other))
 
     others = [x for x in policies if x != baseline]
     if baseline == LOGGED and not assessment.behavior_ends:
         others = []
-    differences = {name: difference(name, baseline) for name in others}
-    discount = float(assessment.analysis.problem.settings.discount)
-    return Comparison(reports, baseline, differences, difference, discount)
+    gains = {name: assessment.question(name, baseline) for name in others}
+    return Comparison(
+        reports=reports,
+        baseline=baseline,
+        differences={name: Quantity.of(x.answer()) for name, x in gains.items()},
+        weighted_differences={name: _weighted(x) for name, x in gains.items()},
+        confounded={
+            k: ends for k, x in gains.items() if (ends := findings.confounded(assessment, x))
+        },
+        difference=difference,
+        discount=float(assessment.analysis.problem.settings.discount),
+    )
+
+
+def _weighted(gain: Question) -> dict[str, Quantity]:
+    found = findings.weighted(gain, None, findings.WEIGHTED)
+    return {
+        k: Quantity(x.value, x.stderr, x.interval)
+        for k, x in found.items()
+        if x.stderr is not None and x.interval
+    }
 
 
 def _evaluated(

@@ -9,7 +9,9 @@ from jaxtyping import Bool, Float, Int
 from jaxoff.data.blocks import select
 from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes, cluster_of
-from jaxoff.decisions.advice import HELD_OUT, Advice, advise, roles
+from jaxoff.decisions.advice import Advice, advise, held_out
+from jaxoff.decisions.proposal import Search
+from jaxoff.intervals.analysis import analyse
 from jaxoff.intervals.problem import Settings
 from jaxoff.logs import side_information
 from jaxoff.logs.assembly import Ends
@@ -17,16 +19,29 @@ from jaxoff.logs.labelled import labelled_policy, largest_pairs
 from jaxoff.logs.log import Log
 from jaxoff.logs.reading import Columns, read
 from jaxoff.runtime import divide, workflow_settings
+from jaxoff.verdicts.verdict import judge
 from jaxoff.workflows.improve.result import Change, Improvement
 from jaxoff.workflows.shared import findings
-from jaxoff.workflows.shared.assessment import LOGGED, Assessment, tallied
+from jaxoff.workflows.shared.assessment import (
+    LOGGED,
+    Assessment,
+    check,
+    discount_stops,
+    has_value,
+    tallied,
+)
 from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges, one_path
 from jaxoff.workflows.shared.options import Options, Range, settled
+from jaxoff.workflows.shared.report import Report
 
 NAME = "policy"
 _DEPENDENT = (
     "No certified interval: the held-out episodes may depend on those that the policy was fitted "
     "to, as with a logger that adapts or pieces of one long path."
+)
+_TRAPPED = (
+    "The held-out episodes are too few to show how the policy ends. So this report is of the whole "
+    "log, less the optimism that cross-validation measured, and has no certified interval."
 )
 
 
@@ -37,6 +52,9 @@ def improve(
     reward_range: Range = None,
     return_range: Range = None,
     *,
+    horizon: int | None = None,
+    deterministic: bool = False,
+    confounding: float | None = None,
     allowed: Any = None,
     initial: Any = None,
     independent: bool = True,
@@ -46,12 +64,13 @@ def improve(
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Improvement:
-    """Propose a policy from half of a log, and recommend it if the other half shows a gain.
+    """Propose a policy from a log, and recommend it if cross-validation shows a gain.
 
-    The proposal is that of `jo.decisions.propose`, and the report that of `jo.evaluate` on the
-    held-out episodes or clusters. It is recommended if the whole interval of its gain over the
-    logged behavior lies above 0, so a policy that is no better passes with a chance of about
-    (1 - confidence) / 2 at most. It assumes what `jo.evaluate` does.
+    The proposal is that of `jo.decisions.propose`, fitted to four fifths of the episodes or
+    clusters. The report is that of `jo.evaluate` on the rest, but its gain is cross-validated on
+    the whole log. The policy is recommended if that gain's whole interval lies above 0, so one that
+    is no better passes with a chance of about (1 - confidence) / 2. If the log refutes the model,
+    the gain must be shown by the doubly robust estimate, or by the model with the step in its state.
 
     Args:
         log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
@@ -60,11 +79,14 @@ def improve(
         confidence: The level of each interval.
         reward_range: Bounds on a step's reward, as in `jo.evaluate`, for a certified interval.
         return_range: Bounds on the discounted return from any step on, likewise.
+        horizon: Count only this many steps. The policy is still the same at every step.
+        deterministic: Propose one action for each state that the log shows.
+        confounding: Recommend only a gain that survives this much, as in `jo.evaluate`.
         allowed: `{state: [action, ...]}`, or a table or file of states and actions. In those
             states the policy takes only these, and one that was never logged only for want of any.
         initial: A start to use instead of the log's: a state, `{state: probability}`, or an array.
         independent: False if the logger adapted to earlier episodes. There is then no certificate.
-        seed: Draws the halves. Trying several and keeping the best voids the test.
+        seed: Draws the splits. Trying several and keeping the best voids the test.
         columns: The log's own column names, by role.
         ends: "terminated" or "truncated", for episodes whose last row has no flag.
         decimal: The decimal mark of a text file, if it is ambiguous.
@@ -76,82 +98,95 @@ def improve(
     >>> better.policy, better.recommended
     ({'new': {'call': 1.0}}, True)
     """
-    options = Options(discount, confidence, reward_range, return_range, seed=seed).checked()
+    options = Options(
+        discount, confidence, reward_range, return_range,
+        horizon=horizon, confounding=confounding, independent=independent, seed=seed,
+    ).checked()  # fmt: skip
     starts = side_information.read_starts(initial)
     log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
     settings = options.settings(settled(options.discount, log.episodes), None, None)
     check_ranges(log.episodes, settings, log.name_step)
-    halves = split(log.episodes, options.seed)
+    place = shuffled(log.episodes, options.seed)
+    held = held_out(place)
     log, mask = side_information.read_allowed(
         log.extended(starts), {} if allowed is None else allowed, decimal=decimal, encoding=encoding
     )
     settings = dataclasses.replace(settings, initial=side_information.place_starts(log, starts))
-    fitting, advice, tested = advised(log, *halves, mask, settings, options.confidence)
-    held, policy = tested.log, advice.target.probabilities[: len(log.states)]
-    certificate = Certificate(None, (_DEPENDENT,), {})
-    if independent and not one_path(log.episodes, independent):
-        certificate = certify(
-            held.episodes, held.counts, policy, settings, confidence=options.confidence,
-            num_pairs=max(int(np.count_nonzero(policy)), 1), seed=options.seed,
-        )  # fmt: skip
+    search = Search(mask, deterministic=bool(deterministic))
+    advice, whole = advised(log, place, settings, options, search)
+    policy, scoring = advice.target.probabilities[: len(log.states)], _subset(log, held, place)
+    report = _report(whole, scoring, settings)
     return Improvement(
-        recommended=bool(advice.recommended),
+        recommended=bool(advice.recommended) and (report.confounded_gain or (1,))[0] > 0,
         policy=labelled_policy(log.states, log.actions, policy),
-        report=findings.reports(tested, {NAME: certificate})[NAME],
-        changes=_changes(fitting, policy),
-        caution=float(advice.caution),
-        num_fitted=fitting.episodes.num_episodes,
-        held_out=held,
+        report=report,
+        changes=_changes(log, policy),
+        caution=float(search.caution) * (not deterministic),
+        num_fitted=int((~held).sum()),
+        held_out=scoring,
         discount=settings.discount,
     )
 
 
-def split(episodes: Episodes, seed: int) -> tuple[Int[np.ndarray, " N"], Int[np.ndarray, " N"]]:
-    """Return each episode's role, and the place of its cluster in a shuffle.
-
-    The shuffle follows the seed and the log's content.
-    """
+def shuffled(episodes: Episodes, seed: int) -> Int[np.ndarray, " N"]:
+    """Return the place of each episode's cluster in a shuffle, which follows the log's content."""
     unit, (order, digest) = cluster_of(episodes), fingerprint(episodes)
     place = np.empty(len(order), np.int32)
     place[order] = np.random.default_rng([seed, *digest.tolist()]).permutation(len(order))
-    return roles(len(order))[place][unit], place[unit]
+    return place[unit]
 
 
 def advised(
-    log: Log,
-    role: Int[np.ndarray, " N"],
-    place: Int[np.ndarray, " N"],
-    allowed: Bool[np.ndarray, "S A"],
-    settings: Settings,
-    confidence: float,
-) -> tuple[Log, Advice, Assessment]:
-    """Halve a log as `split` says. Return the fitted half, the advice, and its held-out test."""
-    order = np.argsort(place, kind="stable")
-    scored, fitted = np.split(order, [np.count_nonzero(role == HELD_OUT)])
-    fitting, held = _subset(log, fitted, place), _subset(log, scored, place)
+    log: Log, place: Int[np.ndarray, " N"], settings: Settings, options: Options, search: Search
+) -> tuple[Advice, Assessment]:
+    """Return the advice, and its assessment on the whole log."""
+    with workflow_settings():
+        data = tallied(log, settings)
+        advice = advise(
+            data, place, settings, options.confidence, search, discount_stops=discount_stops(log)
+        )
+        check(log, [NAME], advice.verdict.analysis, follow_logged=True)
+    return advice, Assessment(log, data, (NAME, LOGGED), advice.verdict, options)
+
+
+def _report(whole: Assessment, held: Log, settings: Settings) -> Report:
+    """Report on the held-out episodes, with the whole log's checks on the model and its gain."""
+    options, targets = whole.options, [x.target for x in whole.analysis.fits]
     with workflow_settings():
         data = tallied(held, settings)
-        advice = advise(
-            tallied(fitting, settings), role[fitted], data, settings, confidence, allowed
+        analysis = analyse(data, targets, settings)
+        if not all(map(has_value, analysis.fits)):
+            return findings.reports(whole, {NAME: Certificate(None, (_TRAPPED,), {})})[NAME]
+        verdict = judge(
+            data, analysis, discount_stops=discount_stops(whole.log), tests=whole.verdict.tests
         )
-        tested = Assessment(held, data, (NAME, LOGGED), advice.analysis, confidence)
-        tested.check(follow_logged=True)
-    return fitting, advice, tested
+    certificate, policy = (
+        Certificate(None, (_DEPENDENT,), {}),
+        targets[0].probabilities[: len(held.states)],
+    )
+    if options.independent and not one_path(whole.log.episodes, options.independent):
+        certificate = certify(
+            held.episodes, held.counts, policy, settings, confidence=options.confidence,
+            num_pairs=max(int(np.count_nonzero(policy)), 1), seed=options.seed,
+        )  # fmt: skip
+    tested = Assessment(held, data, whole.names, verdict, options)
+    return findings.reports(tested, {NAME: certificate}, gains=whole)[NAME]
 
 
-def _subset(log: Log, order: Int[np.ndarray, " M"], place: Int[np.ndarray, " N"]) -> Log:
-    """Return a log of these episodes, with its clusters numbered by their places."""
+def _subset(log: Log, chosen: Bool[np.ndarray, " N"], place: Int[np.ndarray, " N"]) -> Log:
+    """Return a log of some episodes in the order of their places, which also number its clusters."""
+    order = np.flatnonzero(chosen)[np.argsort(place[chosen], kind="stable")]
     episodes, _ = select(log.episodes, order)
     if episodes.cluster is not None:
-        episodes = dataclasses.replace(episodes, cluster=place[order] - place[order[0]])
+        episodes = dataclasses.replace(episodes, cluster=place[order])
     return dataclasses.replace(log, episodes=episodes)
 
 
-def _changes(fitting: Log, policy: Float[np.ndarray, "S A"]) -> tuple[Change, ...]:
-    steps = fitting.counts.visits.sum(axis=1, keepdims=True)
-    logged = divide(fitting.counts.visits, steps)
+def _changes(log: Log, policy: Float[np.ndarray, "S A"]) -> tuple[Change, ...]:
+    steps = log.counts.visits.sum(axis=1, keepdims=True)
+    logged = divide(log.counts.visits, steps)
     more = np.where(policy > logged + 1e-9, steps * (policy - logged), 0)
     return tuple(
         Change(*labels, float(logged[pair]), float(policy[pair]))
-        for labels, pair, _ in largest_pairs(fitting.states, fitting.actions, more)
+        for labels, pair, _ in largest_pairs(log.states, log.actions, more)
     )

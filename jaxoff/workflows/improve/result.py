@@ -26,16 +26,18 @@ class Change:
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Improvement(PolicyTable):
-    """A proposed policy, and whether held-out episodes show that it is better.
+    """A proposed policy, and whether cross-validation shows that it is better.
 
     Attributes:
-        recommended: Whether the interval of `report.gain` lies above 0. If not, keep the current
-            behavior: even a copy of it that is fitted to a small log is often worse.
+        recommended: Whether the interval of `report.gain` lies above 0, on a sound basis and under
+            any `confounding`. If not, keep the current behavior: even a copy of it that is fitted to
+            a small log is often worse.
         policy: `{state: {action: probability}}`. A state is left out, meaning "as logged", if the
-            fitted half never saw it, or too seldom to change it.
-        report: The policy's evaluation on the held-out half.
+            fitted episodes never saw it, or too seldom to change it.
+        report: The policy's evaluation on the held-out fifth. Its gains and its checks on the model
+            are those of the whole log.
         changes: The largest changes, by the number of logged steps that they would have altered.
-        caution: The caution that cross-validation chose; see `jo.decisions.propose`.
+        caution: The proposal's caution; see `jo.decisions.propose`.
         num_fitted: The episodes that the policy was fitted to.
         held_out: The other episodes, as a log that `jo.evaluate` takes.
         discount: The discount, which is 0 for a one-step problem.
@@ -89,19 +91,30 @@ class Improvement(PolicyTable):
             f"The policy sets {len(self.policy):,} of the log's {len(self.held_out.states):,} "
             f"states; elsewhere, act as logged. It was fitted to {self.num_fitted:,} episodes."
         )
-        first, *rest = self.report.sections()
+        report, setting = self.report, self.report.setting()
+        rest = [
+            x._replace(heading=f"Held out: {setting} The gain is cross-validated on the whole log.")
+            if x.heading == setting
+            else x
+            for x in report.sections()
+            if x.heading != report.verdict
+        ]
+        verdict = " ".join(filter(None, [self._verdict(), report.verdict]))
         return [
-            Section(self._verdict()),
+            Section(verdict),
             Section(scope + " Its largest changes:" * bool(changes), changes),
-            first._replace(heading="Held out: " + first.heading),
             *rest,
         ]
 
     def _verdict(self) -> str:
-        gain, keep = self.report.gain, "Not recommended: keep the current behavior."
-        if gain is None or not self.policy:
+        report, keep = self.report, "Not recommended: keep the current behavior."
+        if report.basis == "none":
+            return keep
+        if (gain := report.gain) is None or not self.policy:
             return f"{keep} The log supports no change."
         shown = f"{number(gain.value, gain.stderr)} {span(gain.interval, gain.stderr)}"
         if self.recommended:
-            return f"Recommended. On held-out episodes it gains {shown} over the logged behavior."
-        return f"{keep} Held-out episodes show no sure gain: {shown}."
+            return f"Recommended. By cross-validation it gains {shown} over the logged behavior."
+        if gain.interval[0] <= 0:
+            return f"{keep} Cross-validation shows no sure gain: {shown}."
+        return f"{keep} The gain, {shown}, could be due to something that only the logger saw."

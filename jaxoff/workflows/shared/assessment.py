@@ -1,7 +1,8 @@
 """An analysis of a log with its policies' names, and the errors that need the log's labels."""
 
 import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 
 import jax
 import numpy as np
@@ -9,15 +10,18 @@ from jaxtyping import Float
 
 from jaxoff.data import checks
 from jaxoff.data.blocks import Tallied, padded
+from jaxoff.data.episodes import cut_off
 from jaxoff.estimators.transitions import sample_mean
 from jaxoff.intervals.analysis import Analysis, Interval, analyse
 from jaxoff.intervals.fit import Fit
 from jaxoff.intervals.missing import traps
-from jaxoff.intervals.problem import Settings, Target
+from jaxoff.intervals.problem import Problem, Settings, Target
 from jaxoff.intervals.resamples import resampler
 from jaxoff.logs.log import Log
-from jaxoff.runtime import workflow_settings
+from jaxoff.runtime import rounding, workflow_settings
 from jaxoff.runtime.chunks import DEFAULT_MEMORY, map_chunks
+from jaxoff.verdicts.confounding import Outcomes, outcomes
+from jaxoff.verdicts.verdict import Question, Tests, Verdict, judge
 from jaxoff.workflows.shared.options import Options
 
 LOGGED = "logged"
@@ -31,15 +35,23 @@ class Assessment:
         log: The log.
         data: Its episodes and counts, as they were analysed.
         names: The policies' names, with the logged behavior's last, as `LOGGED`.
-        analysis: Their analysis.
-        confidence: The level of the intervals.
+        verdict: Their analysis, with the checks on its model.
+        options: The options.
     """
 
     log: Log
     data: Tallied
     names: tuple[str, ...]
-    analysis: Analysis
-    confidence: float
+    verdict: Verdict
+    options: Options
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.verdict.analysis
+
+    @property
+    def confidence(self) -> float:
+        return self.options.confidence
 
     @property
     def behavior_ends(self) -> bool:
@@ -50,53 +62,108 @@ class Assessment:
         """Return a policy's fit."""
         return self.analysis.fits[self._index(name)]
 
-    def interval(self, name: str, baseline: str | None = None) -> Interval:
-        """Return a policy's value, or its paired gain over another policy or over `LOGGED`."""
+    def question(self, name: str, baseline: str | None = None) -> Question:
+        """Ask for a policy's value, or its paired gain over another policy or over `LOGGED`."""
         index, other = self._index(name), None if baseline is None else self._index(baseline)
         if LOGGED in (name, baseline) and not self.behavior_ends:
             raise ValueError("at discount 1 the logged behavior never ends in the fitted model")
-        interval = self.analysis.interval(index, other, self.confidence)
-        checks.require(np.isfinite(interval.stderr), f"the standard error of {name!r} overflows")
-        return interval
+        question = self.verdict.about(index, other, self.options.confidence)
+        checks.require(
+            np.isfinite(question.model.stderr), f"the standard error of {name!r} overflows"
+        )
+        return question
+
+    def interval(self, name: str, baseline: str | None = None) -> Interval:
+        """Return the answer to that question."""
+        return self.question(name, baseline).answer()
+
+    def confounded(self, question: Question, strength: float, side: int) -> float:
+        """Return one end of a value or a gain under hidden confounding of this strength."""
+        with workflow_settings():
+            return float(question.confounded(self._outcomes, strength, side))
+
+    @functools.cached_property
+    def _outcomes(self) -> Outcomes:
+        return outcomes(self.data, self.analysis.problem)
+
+    def within(self, horizon: int) -> "Assessment":
+        """Return the same for a shorter horizon, with the same checks on the model."""
+        data, tests = self.data, self.verdict.tests
+        if not tests.refuted:  # The weighted estimates are then not needed.
+            data = data._replace(
+                episodes=dataclasses.replace(data.episodes, behavior_probability=None)
+            )
+        # The checked settings hold the return range of the full horizon, which covers this one's.
+        settings = dataclasses.replace(self.analysis.problem.settings, horizon=horizon)
+        with workflow_settings():
+            analysis = analyse(data, [x.target for x in self.analysis.fits], settings)
+            verdict = judge(data, analysis, discount_stops=discount_stops(self.log), tests=tests)
+        return dataclasses.replace(self, verdict=verdict)
 
     def _index(self, name: str) -> int:
         if name not in self.names:
             raise ValueError(f"no policy is named {name!r}; there are {list(self.names)}")
         return self.names.index(name)
 
-    def check(self, *, follow_logged: bool) -> None:
-        """Raise if a policy has no value, or reaches a state that it omits without leave to."""
-        for name in self.names[:-1]:
-            who = "the policy" if len(self.names) == 2 else f"the policy {name!r}"
-            if not follow_logged:
-                self._refuse_gaps(self.fit(name), who)
-            self._refuse_failure(self.fit(name), who)
 
-    def _refuse_gaps(self, fit: Fit, who: str) -> None:
-        occupancy = fit.reached.sum(axis=1) * fit.target.logged
-        if (states := np.flatnonzero(occupancy > 0)).size:
-            worst = states[np.argsort(-occupancy[states], kind="stable")[:5]]
-            more = f" and {len(states) - 5:,} more" if len(states) > 5 else ""
-            raise ValueError(
-                f"{who} reaches states for which it gives no action: "
-                f"{', '.join(repr(self.log.states[s]) for s in worst)}{more}. Add them, or pass "
-                "follow_logged=True (--follow-logged) to act there as the log does"
-            )
+def check(log: Log, names: Sequence[str], analysis: Analysis, *, follow_logged: bool) -> None:
+    """Raise if a policy has no value, or reaches a state that it omits without leave to."""
+    for name, fit in zip(names, analysis.fits[:-1], strict=True):
+        who = "the policy" if len(names) == 1 else f"the policy {name!r}"
+        if not follow_logged:
+            _refuse_gaps(log, fit, who)
+        _refuse_failure(log, analysis.problem, fit, who)
+    _refuse_survival(log, analysis.problem, analysis.fits[-1])
 
-    def _refuse_failure(self, fit: Fit, who: str) -> None:
-        if np.isfinite(fit.point.value + fit.low.value + fit.high.value):
-            return
-        problem = self.analysis.problem
-        problem.settings.model(problem.counts)  # If the estimator is at fault, this says how.
-        found = jax.device_get(traps(problem, fit.target))
-        trapped = np.flatnonzero(found.trapped & found.reached & ~fit.loops.pairs.any(axis=1))
-        if problem.settings.horizon is not None or not trapped.size:
-            raise ValueError(f"{who} has episodes too long, or returns too large, for float64")
-        state = trapped[problem.steps.visits.sum(axis=1)[trapped].argmax()]
+
+def _refuse_gaps(log: Log, fit: Fit, who: str) -> None:
+    occupancy = fit.reached.sum(axis=1) * fit.target.logged
+    if (states := np.flatnonzero(occupancy > 0)).size:
+        worst = states[np.argsort(-occupancy[states], kind="stable")[:5]]
+        more = f" and {len(states) - 5:,} more" if len(states) > 5 else ""
         raise ValueError(
-            f"at discount 1 {who} has no value in the fitted model: the log shows no way for it to "
-            f"end from state {self.log.states[state]!r}. Use a discount below 1, or a horizon"
+            f"{who} reaches states for which it gives no action: "
+            f"{', '.join(repr(log.states[s]) for s in worst)}{more}. Add them, or pass "
+            "follow_logged=True (--follow-logged) to act there as the log does"
         )
+
+
+def _refuse_failure(log: Log, problem: Problem, fit: Fit, who: str) -> None:
+    if has_value(fit):
+        return
+    problem.settings.model(problem.counts)  # If the estimator is at fault, this says how.
+    found = jax.device_get(traps(problem, fit.target))
+    trapped = np.flatnonzero(found.trapped & found.reached & ~fit.loops.pairs.any(axis=1))
+    if problem.settings.horizon is not None or not trapped.size:
+        raise ValueError(f"{who} has episodes too long, or returns too large, for float64")
+    state = trapped[problem.steps.visits.sum(axis=1)[trapped].argmax()]
+    raise ValueError(
+        f"at discount 1 {who} has no value in the fitted model: the log shows no way for it to "
+        f"end from state {log.states[state]!r}. Use a discount below 1, or a horizon"
+    )
+
+
+def has_value(fit: Fit) -> bool:
+    """Tell whether a policy's model could be solved."""
+    return bool(np.isfinite(fit.point.value + fit.low.value + fit.high.value))
+
+
+def _refuse_survival(log: Log, problem: Problem, logged: Fit) -> None:
+    """If only the end pays, and always the same, then all policies are worth that in the long run."""
+    if problem.settings.discount < 1 or problem.settings.horizon is not None:
+        return
+    cut, values = cut_off(log.episodes), logged.values.actions[problem.steps.visits > 0]
+    if cut.any() and values.any() and np.ptp(values) <= rounding(abs(values).max()):
+        raise ValueError(
+            f"{cut.mean():.1%} of the episodes were cut off, and all that ended earned {values[0]:g}. "
+            "In the fitted model every episode ends that way sooner or later, whatever the policy. "
+            "Ask what happens within so many steps: pass a horizon (--horizon)"
+        )
+
+
+def discount_stops(log: Log) -> bool:
+    """Tell whether the discount stopped a log's episodes, as it does simulated ones."""
+    return bool(log.episodes.stopped.any())
 
 
 def tallied(log: Log, settings: Settings) -> Tallied:
@@ -107,9 +174,30 @@ def tallied(log: Log, settings: Settings) -> Tallied:
 
 
 def assess(
-    log: Log, policies: Mapping[str, Float[np.ndarray, "S A"]], settings: Settings, options: Options
+    log: Log,
+    policies: Mapping[str, Float[np.ndarray, "S A"]],
+    settings: Settings,
+    options: Options,
+    tests: Tests | None = None,
 ) -> Assessment:
-    """Analyse named policies and the logged behavior, in float64, and `check` the result.
+    """Analyse named policies and the logged behavior, `check` the result, and judge its model."""
+    data, analysis = analysed(log, policies, settings, follow_logged=options.follow_logged)
+    with workflow_settings():
+        if options.bootstrap:
+            resamples = _resamples(data, analysis, options.bootstrap, options.seed)
+            analysis = dataclasses.replace(analysis, resamples=resamples)
+        verdict = judge(data, analysis, discount_stops=discount_stops(log), tests=tests)
+    return Assessment(log, data, (*policies, LOGGED), verdict, options)
+
+
+def analysed(
+    log: Log,
+    policies: Mapping[str, Float[np.ndarray, "S A"]],
+    settings: Settings,
+    *,
+    follow_logged: bool,
+) -> tuple[Tallied, Analysis]:
+    """Analyse named policies and the logged behavior in float64, and `check` the result.
 
     A policy omits the states in which its row is 0.
     """
@@ -119,14 +207,8 @@ def assess(
     with workflow_settings():
         data = tallied(log, settings)
         analysis = analyse(data, [Target.following_log(x) for x in tables], settings)
-        assessment = Assessment(log, data, (*policies, LOGGED), analysis, options.confidence)
-        assessment.check(follow_logged=options.follow_logged)
-        if not options.bootstrap:
-            return assessment
-        resamples = _resamples(data, analysis, options.bootstrap, options.seed)
-    return dataclasses.replace(
-        assessment, analysis=dataclasses.replace(analysis, resamples=resamples)
-    )
+        check(log, list(policies), analysis, follow_logged=follow_logged)
+    return data, analysis
 
 
 def _resamples(

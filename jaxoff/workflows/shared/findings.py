@@ -1,62 +1,66 @@
 """Turns a fitted policy into a report: its figures in the log's labels, with checks and notes."""
 
-import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 
-from jaxoff import importance
-from jaxoff.data.blocks import grown, padded_episodes
 from jaxoff.estimators.transitions import name_of
-from jaxoff.importance.doubly_robust_estimator import doubly_robust_on
-from jaxoff.intervals.analysis import Interval
 from jaxoff.intervals.fit import Fit, pair_variances, stepwise_variance
 from jaxoff.intervals.problem import Problem
 from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
-from jaxoff.runtime import Array, Job, kernel, workflow_settings
+from jaxoff.verdicts.verdict import BASES, Question
 from jaxoff.workflows.shared import diagnostics, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment
 from jaxoff.workflows.shared.certify import Certificate
-from jaxoff.workflows.shared.report import Quantity, Report, UnseenPair, VarianceSource, Weighted
+from jaxoff.workflows.shared.figures import (
+    CurvePoint,
+    Quantity,
+    UnseenPair,
+    VarianceSource,
+    Weighted,
+)
+from jaxoff.workflows.shared.report import STRONGEST, Report
 
-_FEW_EPISODES, _NEGLIGIBLE = 30, 1e-3
+WEIGHTED, REFITTED = ("per_decision", "doubly_robust"), ("step", "history")
+_UNCERTIFIED = "No certified interval: it assumes the model, which the log refutes."
 
 
-def as_quantity(found: Interval) -> Quantity:
-    """Return an interval as plain numbers."""
-    ends = float(found.lower), float(found.upper)
-    return Quantity(float(found.value), float(found.stderr), ends)
+def reports(
+    assessment: Assessment, certificates: Mapping[str, Certificate], gains: Assessment | None = None
+) -> dict[str, Report]:
+    """Return the report of each policy, given what `certify` made of it.
 
-
-def reports(assessment: Assessment, certificates: Mapping[str, Certificate]) -> dict[str, Report]:
-    """Return the report of each policy, given what `certify` made of it."""
-    log, analysis = assessment.log, assessment.analysis
-    problem, episodes = analysis.problem, log.episodes
-    # These run in compiled code, which leaves the interpreter to the rest of the reports.
-    opinions = {
-        name: Job(functools.partial(weighted_estimates, assessment, name)) for name in certificates
-    }
-    behavior = as_quantity(assessment.interval(LOGGED)) if assessment.behavior_ends else None
-    calibration = diagnostics.calibration(assessment)
+    The gains, and with them the verdict, may come from an assessment of more data.
+    """
+    log, analysis, tests = assessment.log, assessment.analysis, assessment.verdict.tests
+    problem, episodes, paired = analysis.problem, log.episodes, gains or assessment
+    behavior = Quantity.of(assessment.interval(LOGGED)) if assessment.behavior_ends else None
+    calibration, curves = diagnostics.calibration(assessment), _curves(assessment)
 
     def report(name: str, certificate: Certificate) -> Report:
-        fit, found = assessment.fit(name), assessment.interval(name)
-        dependence = diagnostics.dependence(episodes, problem, fit.values)
-        gain = None if behavior is None else as_quantity(assessment.interval(name, LOGGED))
-        weighted, cautions = opinions[name].result()
+        fit, value = assessment.fit(name), assessment.question(name)
+        gain = paired.question(name, LOGGED) if paired.behavior_ends else None
+        found, basis = value.answer(), BASES[(gain if gains and gain else value).basis()]
+        if tests.refuted and certificate.interval is not None:
+            certificate = Certificate(None, (_UNCERTIFIED,), {})
         remarks = (
             *notes.on_unseen(problem, fit, float(found.unseen_probability)),
             *notes.on_interval(analysis, fit),
             *notes.on_choice(problem, fit),
-            *notes.on_model(calibration, dependence),
-            *cautions,
+            *notes.on_weights(assessment, name),
             *notes.on_log(assessment),
             *certificate.notes,
         )
         return Report(
-            **vars(as_quantity(found)),
+            **vars(Quantity.of(found)),
+            **_of_gain(paired, gain),
+            basis=basis,
+            verdict=notes.on_verdict(tests, basis),
+            model=Quantity.of(value.model),
+            unseen_width=float(found.unseen_width),
             certified=certificate.interval,
             unseen_probability=float(found.unseen_probability),
             unseen=tuple(
@@ -64,13 +68,16 @@ def reports(assessment: Assessment, certificates: Mapping[str, Certificate]) -> 
                 for labels, _, x in largest_pairs(log.states, log.actions, fit.unseen)
             ),
             behavior=behavior,
-            gain=gain,
-            importance=weighted,
+            importance=weighted(value, gain, WEIGHTED),
+            alternatives=weighted(value, gain, REFITTED if _has_history(assessment) else ()),
+            confounding=assessment.options.confounding,
+            confounded=confounded(assessment, value),
+            curve=curves[name],
             calibration=calibration,
-            dependence=dependence,
+            dependence=diagnostics.dependence(assessment, name),
             variance_sources=_variance_sources(log, problem, fit),
             notes=remarks,
-            confidence=assessment.confidence,
+            confidence=assessment.options.confidence,
             discount=float(problem.settings.discount),
             horizon=problem.settings.horizon,
             estimator=name_of(problem.settings.estimator),
@@ -89,6 +96,83 @@ def reports(assessment: Assessment, certificates: Mapping[str, Certificate]) -> 
     return {name: report(name, certificate) for name, certificate in certificates.items()}
 
 
+def _of_gain(assessment: Assessment, gain: Question | None) -> dict[str, Any]:
+    """Return the fields of a report that describe its gain."""
+    asked = gain is not None and assessment.options.confounding is not None
+    return {
+        "gain": gain and Quantity.of(gain.answer()),
+        "confounded_gain": gain and confounded(assessment, gain),
+        "erasing_confounding": _erasing(assessment, gain) if gain and asked else None,
+    }
+
+
+def confounded(assessment: Assessment, question: Question) -> tuple[float, float] | None:
+    """Return the interval of a value or a gain under the confounding that was asked about."""
+    if (strength := assessment.options.confounding) is None:
+        return None
+    return assessment.confounded(question, strength, -1), assessment.confounded(
+        question, strength, 1
+    )
+
+
+def _erasing(assessment: Assessment, gain: Question) -> float:
+    from scipy.optimize import brentq
+
+    def lowest(log_strength: float) -> float:
+        return max(
+            assessment.confounded(gain, math.exp(log_strength), -1),
+            -abs(float(gain.model.value)) - 1,
+        )
+
+    if gain.answer().lower <= 0 or lowest(0) <= 0:
+        return 1.0
+    low, high = 0.0, math.log(STRONGEST) / 16
+    while lowest(high) > 0:  # Strong confounding is slow to solve, so the search starts weak.
+        if high >= math.log(STRONGEST):
+            return math.inf
+        low, high = high, 2 * high
+    return math.exp(brentq(lowest, low, high, xtol=1e-3))
+
+
+def _has_history(assessment: Assessment) -> bool:
+    episodes = assessment.log.episodes
+    return bool(
+        assessment.verdict.tests.possible
+        and (episodes.lengths[episodes.initial_state >= 0] > 1).any()
+    )
+
+
+def weighted(value: Question, gain: Question | None, names: tuple[str, ...]) -> dict[str, Weighted]:
+    """Return those of the named estimates that the log allows, each with its `gain`."""
+    found, several = {}, value.verdict.analysis.clusters.num_clusters > 1
+    for name in names:
+        if name in value.verdict.opinions and np.isfinite((own := value.opinion(name)).value):
+            estimate = Quantity.of(value.alternative(name))
+            paired = several and gain is not None and np.isfinite(gain.opinion(name).value)
+            found[name] = Weighted(
+                value=estimate.value,
+                stderr=estimate.stderr if several else None,
+                interval=estimate.interval if several else None,
+                gain=Quantity.of(gain.alternative(name)) if gain and paired else None,
+                effective_size=float(own.size),
+                beyond=min(float(own.beyond), 1),
+            )
+    return found
+
+
+def _curves(assessment: Assessment) -> dict[str, tuple[CurvePoint, ...]]:
+    """Evaluate each policy again at evenly spaced horizons."""
+    number, horizon = assessment.options.curve, assessment.analysis.problem.settings.horizon or 0
+    curves: dict[str, tuple[CurvePoint, ...]] = dict.fromkeys(assessment.names[:-1], ())
+    for steps in sorted({-(-horizon * (i + 1) // number) for i in range(number)}):
+        shorter = assessment if steps == horizon else assessment.within(steps)
+        check = diagnostics.calibration(shorter)
+        for name in curves:
+            estimate = Quantity.of(shorter.interval(name))
+            curves[name] += (CurvePoint(steps, estimate, check and check.completed),)
+    return curves
+
+
 def _variance_sources(log: Log, problem: Problem, fit: Fit) -> tuple[VarianceSource, ...]:
     total, visits = float(stepwise_variance(problem, fit.point, fit.noise)), problem.steps.visits
     return tuple(
@@ -98,53 +182,3 @@ def _variance_sources(log: Log, problem: Problem, fit: Fit) -> tuple[VarianceSou
         )
         if variance > 1e-9 * total
     )
-
-
-def weighted_estimates(assessment: Assessment, name: str) -> tuple[dict[str, Weighted], list[str]]:
-    """Return the per-decision and doubly robust estimates, and notes on how far to trust them."""
-    (episodes, _, cell), problem = assessment.data, assessment.analysis.problem
-    if episodes.behavior_probability is None or not (episodes.initial_state >= 0).any():
-        return {}, []
-    layout, settings, estimates, notes = problem.layout, problem.settings, {}, []
-    if settings.initial is not None:
-        return {}, ["Importance sampling is left out: it describes the logged starts only."]
-    with workflow_settings():
-        weights = importance.weigh(
-            padded_episodes(episodes, layout.available),
-            assessment.fit(name).target.policy(problem.counts),
-            settings.discount,
-            discount_stops=bool(episodes.stopped.any()),
-            horizon=problem.settings.horizon,
-        )
-        cells = layout, grown(cell, weights.episodes.capacity, layout.next_state.size)
-        runs = {
-            "per_decision": lambda: importance.per_decision(weights),
-            "doubly_robust": lambda: doubly_robust_on(weights, cells, settings.reward),
-        }
-        for name, run in runs.items():
-            try:
-                found = run()
-            except ValueError as error:
-                notes.append(f"The {name.replace('_', ' ')} estimate is left out: {error}.")
-                continue
-            stderr = float(found.stderr)
-            estimates[name] = Weighted(float(found.value), None if math.isnan(stderr) else stderr)
-        return estimates, [*notes, *_cautions(*map(float, _summary(weights)))]
-
-
-def _cautions(size: float, cut_off: float) -> Iterator[str]:
-    if size < _FEW_EPISODES:
-        yield (
-            f"The importance weights leave an effective {size:.1f} episodes, so the weighted "
-            "estimates and their standard errors may be far off."
-        )
-    if cut_off > _NEGLIGIBLE:
-        yield (
-            "The per-decision estimate counts nothing after an episode is cut off, which the "
-            f"policy meets with a discounted chance of about {min(cut_off, 1):.1%}."
-        )
-
-
-@kernel()
-def _summary(weights: importance.Weights) -> tuple[Array, Array]:
-    return weights.effective_size, weights.cut_off

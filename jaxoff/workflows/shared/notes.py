@@ -1,15 +1,17 @@
 """A report's warnings, in plain words."""
 
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import numpy as np
 
+from jaxoff.importance.doubly_robust_estimator import FAILURE
+from jaxoff.importance.estimators import OVERFLOW
 from jaxoff.intervals.analysis import Analysis
 from jaxoff.intervals.fit import Fit, pair_variances, sample_sizes, stepwise_variance
 from jaxoff.intervals.problem import Problem
+from jaxoff.verdicts.verdict import FEWEST_EPISODES, UNJUDGED, Tests
 from jaxoff.workflows.shared.assessment import Assessment
-from jaxoff.workflows.shared.report import Calibration
+from jaxoff.workflows.shared.diagnostics import p_value
 from jaxoff.workflows.shared.result import number
 
 _GUESSES = {
@@ -17,7 +19,21 @@ _GUESSES = {
     "self_loop": "takes it to stay in its state",
     "terminate": "takes it to end the episode",
 }
-_UNJUDGED, _SIGNIFICANT = 0.25, 1e-3
+_FINDINGS = {
+    "step": "outcomes depend on the step",
+    "previous_state": "outcomes depend on the previous state or action",
+    "step_gap": "the estimate moves when the step is added to the state",
+    "history_gap": "the estimate moves when the step and the one before are added to the state",
+    "weighted_gap": "the doubly robust estimate differs from it",
+    "probability_gap": "outcomes depend on the logging probability, so the logger saw more than the state",
+}
+_BASES = {
+    "doubly_robust": "doubly robust, and rest on the logging probabilities",
+    "step": "those of a model with the step in its state",
+    "history": "those of a model with the step and the previous state and action in its state. "
+    "They still assume that the logger saw nothing else",
+}
+_NEGLIGIBLE = 1e-3
 _MANY_CHOICES, _FEW_STEPS, _FEW_CLUSTERS = 5, 10, 10
 
 
@@ -27,11 +43,18 @@ def on_unseen(problem: Problem, fit: Fit, chance: float) -> Iterator[str]:
         low, high = (number(x, np.ptp(fit.plausible.returns) / 10) for x in fit.plausible.returns)
         stated = np.isfinite(problem.settings.return_range).all()
         source = "the stated range" if stated else "about the range of returns in the log"
-        verdict = "The log cannot judge this policy. " if chance >= _UNJUDGED else ""
+        avoided = chance * float(fit.rare.avoided(fit.unseen.sum(), 0))
+        verdict = "The log cannot judge this policy. " if avoided >= UNJUDGED else ""
+        explained = "The interval lets such a pair"
+        if avoided < chance:
+            explained = (
+                f"Chance explains about {1 - avoided / chance:.0%} of that, which is taken to turn "
+                "out as the pairs seen once or twice did. The rest, with its error, may"
+            )
         yield (
             f"{verdict}With probability {chance:.3g} it meets a pair whose outcome the log never "
-            f"shows. The value {_GUESSES[problem.settings.unseen]}; the interval lets such a "
-            f"pair be worth anything from {low} to {high}, {source}."
+            f"shows. The value {_GUESSES[problem.settings.unseen]}. {explained} be worth anything "
+            f"from {low} to {high}, {source}."
         )
     if loops := int((fit.loops.pairs & (fit.reached > 0) & (problem.steps.visits > 0)).sum()):
         yield (
@@ -89,27 +112,52 @@ def on_choice(problem: Problem, fit: Fit) -> Iterator[str]:
         )
 
 
-def on_model(check: Calibration | None, dependence: Mapping[str, float | None]) -> Iterator[str]:
-    """Say which checks on the model failed."""
-    advice = {
-        "step": "If a time limit ended episodes, mark them as truncated; if time matters, add it",
-        "previous_state": "If the rows are in the right order, add what is remembered, or what "
-        "sets episodes apart,",
-    }
-    for name, p in dependence.items():
-        if p is not None and p < _SIGNIFICANT:
-            yield (
-                f"Outcomes depend on the {name.replace('_', ' ')} (p = {p:.1g}), which the model "
-                f"ignores, so the value may be biased. {advice[name]} to the state."
-            )
-    if check is not None and check.completed is not None and check.stderr is not None:
-        gap = abs(check.fitted - check.completed)
-        if gap > 3 * check.stderr and not math.isclose(check.fitted, check.completed, abs_tol=1e-9):
-            yield (
-                f"The model values the logged behavior at {check.fitted:.4g}, but it earned "
-                f"{check.completed:.4g}. The state may leave out something that matters, or the "
-                "logging policy may have changed between episodes."
-            )
+def on_verdict(tests: Tests, basis: str) -> str | None:
+    """Say why the headline is not simply the model's, if it is not."""
+    if basis == "model" and not tests.drifts:
+        return None
+    if basis == "model":
+        return (
+            "The logged behavior did not earn what its frequencies do in the model "
+            f"(p = {p_value(tests.drift):.1g}), so the logger changed with time or between episodes. "
+            "Its value and the gain are measured from its observed return, and their intervals hold both."
+        )
+    name = max(tests.scores, key=lambda x: abs(tests.scores[x]).max())
+    p = p_value(abs(tests.scores[name]).max())
+    found = f"{_FINDINGS[name]} ({f'p = {p:.1g}' if p > 1e-15 else 'p < 1e-15'})"
+    if basis == "none":
+        return (
+            f"No verdict: the log refutes the model, since {found}, and no sounder estimate can "
+            "follow the policy. Add to the state what it leaves out, or give the logging "
+            "probabilities. If a time limit ended episodes, mark them as truncated; if they were "
+            "cut off early, ask about a horizon that they reach."
+        )
+    return f"The log refutes the model, since {found}. The figures are therefore {_BASES[basis]}."
+
+
+def on_weights(assessment: Assessment, name: str) -> Iterator[str]:
+    """Say why importance-weighted estimates are missing, or how far to trust them."""
+    if assessment.log.episodes.behavior_probability is None:
+        return
+    opinions, index = assessment.verdict.opinions, assessment.names.index(name)
+    if "per_decision" not in opinions:
+        yield "Importance sampling is left out: it describes the logged starts only."
+        return
+    for kind, cause in ("per_decision", OVERFLOW), ("doubly_robust", FAILURE):
+        if not np.isfinite(opinions[kind][index].value):
+            yield f"The {kind.replace('_', ' ')} estimate is left out: {cause}."
+    own = opinions["per_decision"][index]
+    if own.size < FEWEST_EPISODES:
+        yield (
+            f"The importance weights leave an effective {own.size:.1f} episodes, so the weighted "
+            "estimates and their standard errors may be far off."
+        )
+    if own.beyond > _NEGLIGIBLE:
+        yield (
+            "The per-decision estimate counts nothing after an episode is cut off, or after an "
+            "action that the log lacks. The policy meets these with a discounted chance of about "
+            f"{min(own.beyond, 1):.1%}, which its interval allows for."
+        )
 
 
 def on_log(assessment: Assessment) -> Iterator[str]:

@@ -15,8 +15,9 @@ from jaxoff.intervals.problem import Settings, read_range
 from jaxoff.logs.assembly import Ends
 from jaxoff.logs.reading import Columns
 from jaxoff.logs.side_information import Inputs, read_inputs
+from jaxoff.verdicts.api import read_strength
 
-MAX_RESAMPLES = 10**6
+MAX_RESAMPLES, MAX_POINTS = 10**6, 1000
 Range = tuple[float, float] | None
 
 
@@ -34,6 +35,8 @@ class Options:
     follow_logged: bool = False
     estimator: Estimator = sample_mean
     unseen: Unseen = "pooled"
+    confounding: float | None = None
+    curve: int = 0
     independent: bool = True
     bootstrap: int = 0
     seed: int = 0
@@ -51,8 +54,11 @@ class Options:
         read_range("return_range", self.return_range, np.dtype(np.float64))
         check_estimator(self.estimator)
         checks.one_of("unseen", self.unseen, *RULES)
+        strength = None if self.confounding is None else float(read_strength(self.confounding))
         return dataclasses.replace(
             self,
+            confounding=strength,
+            curve=_num_points(self.curve, self.horizon),
             discount=discount,
             confidence=checks.confidence_level(self.confidence),
             horizon=checks.limit("horizon", self.horizon),
@@ -92,6 +98,18 @@ def _num_resamples(bootstrap: object) -> int:
     number = checks.whole_number("bootstrap", bootstrap, 20)
     if number > MAX_RESAMPLES:
         raise ValueError(f"bootstrap is {number:,}, and the limit is {MAX_RESAMPLES:,}")
+    return number
+
+
+def _num_points(curve: object, horizon: int | None) -> int:
+    """Read the number of points on the curve. True means 20."""
+    if curve in (0, None):
+        return 0
+    if horizon is None:
+        raise ValueError("a curve needs the horizon (--horizon) up to which it is to run")
+    number = 20 if curve is True else checks.whole_number("curve", curve, 1)
+    if number > MAX_POINTS:
+        raise ValueError(f"curve is {number:,}, and the limit is {MAX_POINTS:,} points")
     return number
 
 

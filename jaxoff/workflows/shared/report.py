@@ -8,75 +8,24 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxoff.logs.labels import Label
+from jaxoff.workflows.shared.figures import (
+    Calibration,
+    CurvePoint,
+    Quantity,
+    UnseenPair,
+    VarianceSource,
+    Weighted,
+)
 from jaxoff.workflows.shared.result import Result, Section, discounting, number, quoted, span
 
 _LISTED = 5
-
-
-@dataclasses.dataclass(frozen=True)
-class Quantity:
-    """A value or a paired difference, with its standard error and approximate interval."""
-
-    value: float
-    stderr: float
-    interval: tuple[float, float]
-
-    def cells(self) -> dict[str, str]:
-        """Return it as a row of text."""
-        value, interval = number(self.value, self.stderr), span(self.interval, self.stderr)
-        return {"value": value, "stderr": number(self.stderr, self.stderr), "interval": interval}
-
-    def record(self) -> dict[str, float]:
-        """Return it as a row of numbers."""
-        lower, upper = self.interval
-        return {"value": self.value, "stderr": self.stderr, "lower": lower, "upper": upper}
-
-
-@dataclasses.dataclass(frozen=True)
-class Weighted:
-    """An importance-sampling estimate. A single episode or cluster gives no standard error."""
-
-    value: float
-    stderr: float | None
-
-
-@dataclasses.dataclass(frozen=True)
-class UnseenPair:
-    """A pair without data, and the probability that it is the first such that an episode meets."""
-
-    state: Label
-    action: Label
-    probability: float
-
-
-@dataclasses.dataclass(frozen=True)
-class VarianceSource:
-    """A pair, its number of logged steps, and its share of the variance."""
-
-    state: Label
-    action: Label
-    steps: int
-    share: float
-
-
-@dataclasses.dataclass(frozen=True)
-class Calibration:
-    """The logged behavior's value in the model, against what its episodes earned.
-
-    Attributes:
-        fitted: The model's value, from the logged starts.
-        observed: The mean discounted return, as far as each episode goes.
-        completed: The same with each cut episode finished by the model, which `fitted` should
-            match. None if episodes were cut short of a horizon.
-        stderr: The standard error of `completed`, if there are two episodes or clusters.
-        cut_share: The share of episodes that were cut off.
-    """
-
-    fitted: float
-    observed: float
-    completed: float | None
-    stderr: float | None
-    cut_share: float
+STRONGEST = 1000  # No stronger confounding than this is searched.
+NAMES = {
+    "per_decision": "per decision",
+    "doubly_robust": "doubly robust",
+    "step": "with the step",
+    "history": "with the step and the one before",
+}
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -84,9 +33,14 @@ class Report(Result):
     """A policy's value, how sure it is, and what to be wary of.
 
     Attributes:
-        value: The model-based estimate, with unseen pairs filled by `unseen_rule`.
+        value: The estimate. It is the model's, unless the log refutes the model; see `basis`.
         stderr: Its standard error.
         interval: The approximate interval, widened for whatever unseen pairs may be worth.
+        basis: What those rest on: "model", or if that is refuted "doubly_robust", "step" or
+            "history". With "none" there is no verdict, and the interval holds all that is plausible.
+        verdict: Why the headline is not simply the model's, or None if it is.
+        model: The model's own estimate, with unseen pairs filled by `unseen_rule`.
+        unseen_width: The part of the interval's width that is due to what may be worth anything.
         certified: The interval with a finite-sample guarantee, or None; `notes` says why.
         unseen_probability: The chance that an episode of the policy meets a pair that the log
             never shows. The discount counts as a chance of stopping first.
@@ -94,6 +48,12 @@ class Report(Result):
         behavior: The value of the logged behavior, unless the model gives it none.
         gain: The paired difference, this policy less the logged behavior.
         importance: With logged probabilities, the "per_decision" and "doubly_robust" estimates.
+        alternatives: The estimates of the models with the "step" and the "history" in the state.
+        confounding: The strength of hidden confounding that was asked about, if any.
+        confounded: The interval of the value under that confounding.
+        confounded_gain: The same for the gain.
+        erasing_confounding: The least strength at which the gain's interval reaches down to 0.
+        curve: The value by horizon, if it was asked for.
         calibration: The logged behavior's fitted value against its observed return.
         dependence: The p-values of tests that outcomes do not depend on the "step", or on the
             "previous_state". None where the log is too small.
@@ -118,12 +78,22 @@ class Report(Result):
     value: float
     stderr: float
     interval: tuple[float, float]
+    basis: str
+    verdict: str | None
+    model: Quantity
+    unseen_width: float
     certified: tuple[float, float] | None
     unseen_probability: float
     unseen: tuple[UnseenPair, ...]
     behavior: Quantity | None
     gain: Quantity | None
     importance: Mapping[str, Weighted]
+    alternatives: Mapping[str, Weighted]
+    confounding: float | None
+    confounded: tuple[float, float] | None
+    confounded_gain: tuple[float, float] | None
+    erasing_confounding: float | None
+    curve: tuple[CurvePoint, ...]
     calibration: Calibration | None
     dependence: Mapping[str, float | None]
     variance_sources: tuple[VarianceSource, ...]
@@ -151,12 +121,21 @@ class Report(Result):
     def rows(self) -> list[dict[str, Any]]:
         """Return one record for each figure, as `pandas.DataFrame` reads. Labels are text."""
         rows: list[tuple[str, Mapping[str, Any]]] = [("value", self.estimate.record())]
-        if self.certified is not None:
-            rows.append(("certified", {"lower": self.certified[0], "upper": self.certified[1]}))
-        named = {"behavior": self.behavior, "gain": self.gain}
+        ends = {x: getattr(self, x) for x in ("certified", "confounded", "confounded_gain")}
+        rows += [
+            (name, {"lower": x[0], "upper": x[1]}) for name, x in ends.items() if x is not None
+        ]
+        others = {**self.importance, **self.alternatives}
+        named = {"behavior": self.behavior, "gain": self.gain, "model": self.model, **others}
+        named |= {f"{name}_gain": x.gain for name, x in others.items()}
+        named |= {f"horizon_{x.horizon}": x.estimate for x in self.curve}
         rows += [(name, x.record()) for name, x in named.items() if x is not None]
-        rows += [(name, dataclasses.asdict(x)) for name, x in self.importance.items()]
-        rows.append(("unseen_probability", {"value": self.unseen_probability}))
+        single = {f"{name}_effective_size": x.effective_size for name, x in others.items()}
+        single |= {
+            x: getattr(self, x)
+            for x in ("erasing_confounding", "unseen_width", "unseen_probability")
+        }
+        rows += [(name, {"value": x}) for name, x in single.items() if x is not None]
         rows += [("unseen", _labelled(x, x.probability)) for x in self.unseen]
         rows += [("variance_share", _labelled(x, x.share)) for x in self.variance_sources]
         rows += [(f"p_{name}", {"value": p}) for name, p in self.dependence.items()]
@@ -186,24 +165,67 @@ class Report(Result):
             for x in self.variance_sources[:_LISTED]
         ]
         chance = f"Chance of meeting a pair that the log never shows: {self.unseen_probability:.3g}"
+        if self.unseen_width > 0 and self.basis != "none":
+            share = self.unseen_width / (self.interval[1] - self.interval[0])
+            chance += f'. "Could be worth anything" makes up {share:.0%} of the interval\'s width'
+        others = [
+            {"": NAMES[name], **x.cells()}
+            for name, x in {**self.importance, **self.alternatives}.items()
+        ]
+        curve = [
+            {
+                "horizon": f"{x.horizon:,}",
+                **x.estimate.cells(),
+                "logged, as observed": ""
+                if x.observed is None
+                else number(x.observed, x.estimate.stderr),
+            }
+            for x in self.curve
+        ]
         return [
+            *([Section(self.verdict)] if self.verdict else []),
             Section(self.setting(), self._estimates()),
+            *([Section(self.erasure())] if self.erasing_confounding is not None else []),
+            *([Section("Value by horizon", curve)] if curve else []),
+            *([Section("Estimates that assume less", others)] if others else []),
             Section(chance, unseen),
             *([Section("Largest sources of variance", sources)] if sources else []),
             Section("Checks on the model", lines=self._checks()),
             *([Section("Notes", lines=self.notes)] if self.notes else []),
         ]
 
+    def erasure(self) -> str:
+        """Say how much hidden confounding the gain can bear."""
+        strength = self.erasing_confounding
+        if strength is None or strength == 1:
+            return "The gain is not sure even without hidden confounding."
+        if strength == np.inf:
+            return f"No hidden confounding up to a factor of {STRONGEST:,} would erase the gain."
+        return f"A hidden cause that changes an action's odds by a factor of {strength:.3g} could erase the gain."
+
     def _estimates(self) -> list[dict[str, str]]:
-        rows = {"policy": self.estimate.cells()}
-        if self.certified is not None:
-            rows["policy, certified"] = {"interval": span(self.certified, self.stderr)}
-        for name, x in self.importance.items():
-            cells = {"value": number(x.value, x.stderr)}
-            cells["stderr"] = "" if x.stderr is None else number(x.stderr, x.stderr)
-            rows["policy, " + name.replace("_", " ")] = cells
+        rows, confounded = (
+            {"policy": self.estimate.cells()},
+            f"confounding {self.confounding or 1:g}",
+        )
+        if self.basis == "none":
+            rows["policy"] = {"interval": rows["policy"]["interval"]}
+        if self.basis != "model":
+            rows["policy, in the refuted model"] = self.model.cells()
+        for name, ends in ("certified", self.certified), (confounded, self.confounded):
+            if ends is not None:
+                rows[f"policy, {name}"] = {"interval": span(ends, self.stderr)}
         if self.behavior is not None and self.gain is not None:
-            rows |= {"logged behavior": self.behavior.cells(), "gain over it": self.gain.cells()}
+            gain = (
+                self.gain.cells()
+                if self.basis != "none"
+                else {"interval": self.gain.cells()["interval"]}
+            )
+            rows |= {"logged behavior": self.behavior.cells(), "gain over it": gain}
+            if self.confounded_gain is not None:
+                rows[f"gain, {confounded}"] = {
+                    "interval": span(self.confounded_gain, self.gain.stderr)
+                }
         blank = dict.fromkeys(("value", "stderr", "interval"), "")
         return [{"": name, **blank, **row} for name, row in rows.items()]
 
@@ -220,7 +242,9 @@ class Report(Result):
             if check.cut_share > 0:
                 line += f" with {check.cut_share:.1%} of episodes cut off"
                 if check.completed is not None:
-                    line += f", or {number(check.completed, check.stderr)} if the model ends them"
+                    line += (
+                        f", or {number(check.completed, check.stderr)} if they go on as others did"
+                    )
             lines.insert(0, line + ".")
         return lines
 

@@ -1,0 +1,65 @@
+"""The form that all estimates share, and the allowance for a policy that was fitted to the log."""
+
+import dataclasses
+
+import numpy as np
+from jaxtyping import Float
+
+from jaxoff.intervals.analysis import Analysis, Interval
+from jaxoff.runtime import Array, namespace, pytree
+
+
+@pytree
+class Opinion:
+    """A policy's estimated value. Subtracting another policy's gives their paired difference.
+
+    Attributes:
+        value: The estimate, or NaN if there is none.
+        sums: Each cluster's part of its error, and perhaps some zeros after those.
+        beyond: The discounted chance that an episode goes where this estimate cannot follow it.
+        size: The effective number of episodes.
+    """
+
+    value: Float[Array, ""]
+    sums: Float[Array, " N"]
+    beyond: Float[Array, ""]
+    size: Float[Array, ""]
+
+    def __sub__(self, other: "Opinion") -> "Opinion":
+        xp, length = namespace(self, other), max(len(self.sums), len(other.sums))
+        ours, theirs = (xp.pad(x.sums, (0, length - len(x.sums))) for x in (self, other))
+        size = xp.minimum(self.size, other.size)
+        return Opinion(self.value - other.value, ours - theirs, self.beyond + other.beyond, size)
+
+    @classmethod
+    def of_model(cls, analysis: Analysis, index: int) -> "Opinion":
+        """Return the model's own estimate."""
+        value, size = analysis.fits[index].point.value, analysis.problem.counts.starts.sum()
+        return cls(value, analysis.clusters.sums[index], np.zeros((), value.dtype), size)
+
+
+@pytree
+class Optimism:
+    """How much too good a policy looks on the log that it was fitted to.
+
+    Attributes:
+        bias: Its gain there, less the cross-validated gain.
+        inflation: The cross-validated gain's standard error over the policy's own, and at least 1.
+        variance: What the choice of folds adds to the variance.
+        quantile: The number of standard errors by which the interval is to reach down.
+    """
+
+    bias: Float[Array, ""]
+    inflation: Float[Array, ""]
+    variance: Float[Array, ""]
+    quantile: Float[Array, ""]
+
+    def removed(self, interval: Interval) -> Interval:
+        """Lower an estimate, and stretch its interval down to hold the new one's error.
+
+        The upper end stays, since policies that are fitted to halves gain less than the final one.
+        """
+        xp, value = namespace(self, interval), interval.value - self.bias
+        stderr = xp.sqrt((self.inflation * interval.stderr) ** 2 + self.variance)
+        lower = xp.minimum(interval.lower, value - self.quantile * stderr)
+        return dataclasses.replace(interval, value=value, stderr=stderr, lower=lower)
