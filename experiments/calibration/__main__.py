@@ -1,4 +1,4 @@
-"""Measures coverage and width of the intervals, and gain and harm of the advice, by setting."""
+"""Measures the intervals' coverage and width, false alarms, and the advice's gain and harm."""
 
 import argparse
 import csv
@@ -18,8 +18,12 @@ from experiments.calibration.removals import NEUTRAL, without
 from experiments.calibration.summaries import violation
 
 REPORT = Path(__file__).parents[1] / "results" / "calibration.csv"
-PARTS = {"intervals": (studies.intervals, 400), "improve": (studies.advice, 200)}
-SHOWN = "coverage", "below", "above", "width_ratio", "gain", "harm", "failed"
+PARTS = {
+    "intervals": (studies.intervals, 400),
+    "verdict": (studies.verdicts, 200),
+    "improve": (studies.advice, 200),
+}
+SHOWN = "coverage", "below", "above", "width_ratio", "gain", "harm", "alarm", "failed"
 # The quick slice compiles for two sizes of log, and advises on one.
 QUICK = {
     "intervals": {
@@ -27,6 +31,7 @@ QUICK = {
         "slips_stated/40/0", "hidden_last/40/0", "terminating/40/0", "loops/40/0",
         "plain/300/0", "strays_stated/300/0",
     },
+    "verdict": {"plain/40/0", "rare_reward/40/0", "terminating/40/0"},
     "improve": {"habit/300/0", "expert/300/0"},
 }  # fmt: skip
 EXACT = "plain/300/0"  # So well visited that covering too often is a fault too.
@@ -38,7 +43,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--set", choices=SETS, default="develop")
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--quick", action="store_true", help="a slice that fails outside limits")
-    parser.add_argument("--datasets", type=int, help="400 for intervals and 200 for improve")
+    parser.add_argument("--datasets", type=int, help="400 for intervals, and otherwise 200")
     parser.add_argument("--without", choices=NEUTRAL, metavar="CORRECTION", help="remove this one")
     parser.add_argument("--bootstrap", type=int, default=0, help="resamples for each interval")
     parser.add_argument("--output", type=Path, help=f"the full report set goes to {REPORT.name}")
@@ -62,7 +67,7 @@ def chosen(args: argparse.Namespace, part: str) -> list[Setting]:
         if args.only in (None, part)
         and (not args.families or setting.family in args.families)
         and (not args.quick or setting.name.partition("/")[2] in QUICK[part])
-        and (part == "intervals" or studies.can_advise(setting))
+        and (part != "improve" or studies.can_advise(setting))
     ]
 
 

@@ -42,6 +42,12 @@ def intervals(
     return {name: interval_summary(*x) for name, x in zip(BASELINES, columns, strict=True)}
 
 
+def verdicts(problem: Problem, num_datasets: int) -> dict[str, dict[str, float]]:
+    """Return the share of logs whose headline leaves the model, although the model is right."""
+    method = _verdict(problem.options.get("horizon"), problem.distort.clustered)
+    return {"verdict": {"alarm": np.nanmean(_study(problem, [method], num_datasets).estimates)}}
+
+
 def advice(problem: Problem, num_datasets: int) -> dict[str, dict[str, float]]:
     """Summarise the true values of what `jo.improve` and SPIBB advise."""
     result = _study(problem, [_adviser(name) for name in ADVISERS], num_datasets)
@@ -90,6 +96,19 @@ def _interval(name: str, horizon: int | None, clustered: bool, bootstrap: int) -
         return jo.methods.Outcome(found.value, (found.lower, found.upper))
 
     return jo.methods.Method(name, run, needs_episodes=True)
+
+
+@functools.cache
+def _verdict(horizon: int | None, clustered: bool) -> jo.methods.Method:
+    def run(data: jo.methods.Dataset) -> jo.methods.Outcome:
+        mdp, distort, ranges = _inputs()
+        found = jo.verdicts.answer(
+            distort(data.key, data.episodes), data.target, mdp.discount, discount_stops=False,
+            capacity=_capacity(data), horizon=horizon, **ranges,
+        )  # fmt: skip
+        return jo.methods.Outcome(((found.basis > 0) | found.drifts).astype(float))
+
+    return jo.methods.Method("verdict", run, needs_episodes=True)
 
 
 @functools.cache

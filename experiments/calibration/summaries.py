@@ -65,6 +65,8 @@ def violation(row: dict[str, object], *, exact: bool) -> str | None:
         high = high if exact else 1
     elif row["measure"] == "improve":
         figure, low, high = "harm", 0, limits((1 - CONFIDENCE) / 2, row["datasets"])[1]
+    elif row["measure"] == "verdict":
+        figure, low, high = "alarm", 0, limits(0.02, row["datasets"])[1]
     else:
         return None
     if low <= row[figure] <= high:

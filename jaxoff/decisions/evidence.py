@@ -67,6 +67,7 @@ class Evidence:
         noise: The standard deviation of r + discount * v(s') within each state's pairs.
         error: Each pair's standard error, by that or its own spread, whichever is larger.
         stake: How far each state's value lies above the worst that a step has led to.
+        stays: Each pair's discounted chance of staying in its state.
     """
 
     model: MDP
@@ -79,6 +80,7 @@ class Evidence:
     noise: Float[Array, "S 1"]
     error: Float[Array, "S A"]
     stake: Float[Array, "S 1"]
+    stays: Float[Array, "S A"]
 
     @property
     def missing(self) -> Float[Array, "S A"]:
@@ -102,6 +104,8 @@ def measure(
     freedom = jnp.maximum(steps - 1, 0).sum(axis=1, keepdims=True) + 1
     noise = jnp.sqrt(((steps * variance).sum(axis=1, keepdims=True) + overall) / freedom)
     worst = jnp.where(steps > 0, q - jnp.sqrt(variance), jnp.inf).min()
+    layout = model.layout
+    looping = (layout.next_state == layout.pair[:, None] // model.num_actions) & ~layout.terminated
     return Evidence(
         model=model,
         steps=steps,
@@ -113,6 +117,7 @@ def measure(
         noise=noise,
         error=jnp.sqrt(jnp.maximum(variance, noise**2) / jnp.maximum(steps, 1)),
         stake=jnp.maximum(values[:, None] - worst, 0),
+        stays=model.discount * layout.per_pair(model.probability * looping),
     )
 
 

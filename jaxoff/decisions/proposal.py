@@ -1,8 +1,8 @@
 """The default's proposal: a policy that departs from the logger as far as the data warrants."""
 
 import dataclasses
-import os
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,7 +27,7 @@ from jaxoff.runtime import (
     pytree,
 )
 
-CAUTION = float(os.environ.get("CAUTION", 0.25))
+CAUTION = 0.25
 FEWEST_STEPS = 3
 _SLACK = 1e-5
 _RARELY = 1e-4  # A chance per step of lacking data that is too small to matter.
@@ -131,7 +131,7 @@ def propose(
 
 
 def _summed(first: Counts, second: Counts) -> Counts:
-    tallies = {
+    tallies: dict[str, Any] = {
         x: added(getattr(first, x), getattr(second, x)) for x in ("cells", "stopped", "censored")
     }
     return dataclasses.replace(first, **tallies, starts=first.starts + second.starts)
@@ -165,6 +165,8 @@ def _fitted(counts: Counts, settings: Settings, search: Search) -> Fitted:
     )
     usable = behavior * (steps >= FEWEST_STEPS)
     price = evidence.error - (behavior * evidence.error).sum(axis=1, keepdims=True)
+    # A rebate for staying put could be collected again and again, to pay for any other action.
+    price = jnp.maximum(price, price * (1 - evidence.stays))
     price += evidence.stake * evidence.missing
 
     def respond(q: Float[Array, "S A"]) -> tuple[Array, Array]:
@@ -191,9 +193,9 @@ def _fitted(counts: Counts, settings: Settings, search: Search) -> Fitted:
 def cross_scores(
     folds: Sequence[Fitted], horizon: int | None
 ) -> tuple[Float[Array, " F"], Float[Array, " F"]]:
-    """Return each fold's gain in its neighbour's model, and its variance. Neighbours come in twos."""
+    """Score the folds in twos: return each one's gain in the other's model, and its variance."""
     crossed = [(policy, folds[i ^ 1][1]) for i, (policy, _) in enumerate(folds)]
-    found = for_each(lambda x: fetched(_cross_score(*x, horizon)), crossed, parallel=True)
+    found = for_each(lambda x: fetched(_cross_score(x[0], x[1], horizon)), crossed, parallel=True)
     gains, variances = (namespace(found).stack(x) for x in zip(*found, strict=True))
     return gains, variances
 
@@ -207,7 +209,11 @@ def _cross_score(
     aside = (policy * other.missing).sum(axis=1, keepdims=True) + ~policy.any(axis=1, keepdims=True)
     policy = policy * (1 - other.missing) + aside * other.logged
     value, _, _, occupancy = evaluated(other.model, policy, horizon)
-    gain, variance = value - other.value, (((occupancy - other.occupancy) * other.error) ** 2).sum()
+    # However long a policy stays in a state, each entry can lose no more than is at stake.
+    entries = occupancy.sum(axis=1, keepdims=True) - (occupancy * other.stays).sum(axis=1, keepdims=True)
+    most = (entries + other.occupancy) * jnp.maximum(other.stake.max(), other.error)
+    errors = jnp.minimum(abs(occupancy - other.occupancy) * other.error, most)
+    gain, variance = value - other.value, (errors**2).sum()
     return jnp.where(jnp.isfinite(gain), gain, 0), jnp.where(jnp.isfinite(gain), variance, 0)
 
 

@@ -180,7 +180,7 @@ def explained_by_chance(
     )
     logged = logged + 2  # As if one more pair were seen twice, which offsets the ratio's bias.
     slopes = used / logged, number / logged, -number * used / logged**2
-    parts = sum(lookup(slope, stratum) * x for slope, x in zip(slopes, terms, strict=True))
+    parts: Array = sum(lookup(slope, stratum) * x for slope, x in zip(slopes, terms, strict=True))
     explained, stderr = (number * used / logged).sum(), xp.sqrt((parts**2).sum())
     return explained * (explained > normal_quantile(0.95) * stderr), stderr
 

@@ -6,6 +6,7 @@ b + (1 - b) / G and b + G (1 - b), relative to the logged law.
 """
 
 import dataclasses
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -81,8 +82,8 @@ def outcomes(data: Tallied, problem: Problem) -> Outcomes:
     alike = lookup((cells.minimum == cells.maximum).ravel(), cell) & shown
     head = xp.where(alike, lookup(first, cell), position)
     pair = xp.where(shown & (head == position), pairs(episodes), layout.available.size)
-    ends = (lookup(x.ravel(), cell) for x in (layout.next_state, layout.terminated))
-    packing = pack(pair, *ends, layout.available)
+    next_state, ends = (lookup(x.ravel(), cell) for x in (layout.next_state, layout.terminated))
+    packing = pack(pair, next_state, ends, layout.available)
     return Outcomes(episodes, data.cell, packing.layout, lookup(packing.cell, head))
 
 
@@ -119,7 +120,7 @@ def extreme(found: Outcomes, problem: Problem, fit: Fit, strength: ArrayLike, si
 
 @kernel()
 def _extreme(found: Outcomes, problem: Problem, fit: Fit, strength: Array, side: Array) -> Opinion:
-    episodes, low, high = found.episodes, *fit.plausible.returns
+    episodes, (low, high) = found.episodes, fit.plausible.returns
     scale = jnp.maximum(jnp.maximum(-low, high), abs(fit.values.states).max())
     tolerance = jnp.maximum(_TOLERANCE * (high - low), jnp.finfo(scale.dtype).tiny)
 
@@ -145,15 +146,15 @@ def _tilted(
     sign: Array,
     far: Array,
 ) -> tuple[_Tilted, Float[Array, "S A"]]:
-    """Return the models, with rewards times `sign`, and the policy, if episodes have this `weight`."""
+    """Return the models, with rewards times `sign`, and the policy, for weighted episodes."""
     episodes, layout = found.episodes, found.layout
     counts = recount(episodes, problem.layout, found.cell, weight)
     model, steps = problem.settings.model(counts), PairSteps.of(counts)
     model = dataclasses.replace(model, pair_reward=sign * model.pair_reward)
 
-    def placed(x: Float[Array, " T"], reduction: str) -> Float[Array, "R K"]:
+    def placed(x: Float[Array, " T"], reduction: Literal["add", "set"]) -> Float[Array, "R K"]:
         nothing = jnp.zeros(layout.next_state.size + 1, x.dtype)
-        return scatter(nothing, found.outcome, x, reduction)[:-1].reshape(layout.next_state.shape)  # type: ignore[arg-type]
+        return scatter(nothing, found.outcome, x, reduction)[:-1].reshape(layout.next_state.shape)
 
     count = placed(jnp.append(weight, 0)[episodes.episode], "add")
     count *= jnp.where(layout.terminated, 1, layout.per_cell(steps.growth))

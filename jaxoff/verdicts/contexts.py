@@ -164,7 +164,10 @@ def refitted(
     used = _per_episode(steps, weight)
     sums = scatter(xp.zeros_like(terms), cluster_of(episodes), terms)
     return Opinion(
-        value, sums, xp.maximum(beyond, 0), divide(used.sum() ** 2, (used**2).sum())
+        value,
+        sums,
+        xp.where(beyond > np.finfo(dtype).eps ** 0.5, beyond, 0),
+        divide(used.sum() ** 2, (used**2).sum()),
     ), weight
 
 

@@ -33,16 +33,16 @@ class Tests:
     Attributes:
         scores: The model's tests by name, each with a score for some values and gains.
         drift: The score of the logged frequencies' value against what the logger's choices earned.
-        limit: The size at which a score rejects.
         possible: Whether the log is large enough for any test.
         sound: Whether the "step" and "history" models pass tests of their own.
+        limit: The size at which a score rejects.
     """
 
     scores: Scores
     drift: Float[Array, ""]
-    limit: float = jax.tree.static()
     possible: Bool[Array, ""]
     sound: dict[str, Bool[Array, ""]]
+    limit: float = jax.tree.static()
 
     @property
     def refuted(self) -> Bool[Array, ""]:
@@ -90,7 +90,9 @@ class Question:
     def basis(self) -> Int[Array, ""]:
         """Return the place in `BASES` of the estimate that answers.
 
-        If the model is refuted, that is the most precise of the sound ones.
+        If the model is refuted, that is the more precise of the doubly robust estimate and the
+        model with the step, if it is sound. The model with history, which a hidden state can
+        mislead, is the last resort.
         """
         xp, tests, widths = namespace(self.verdict), self.verdict.tests, [np.inf] * NONE
         for place, name in enumerate(BASES):
@@ -103,23 +105,26 @@ class Question:
                 width = 2 * xp.sqrt((own.sums**2).sum()) + self._beyond(own)
                 widths[place] = xp.where(sound & followed, width, np.inf)
         found = xp.asarray(widths)
-        return xp.where(tests.refuted, xp.where(found.min() < np.inf, found.argmin(), NONE), MODEL)
+        last_resort = xp.where(found[HISTORY] < np.inf, HISTORY, NONE)
+        sounder = xp.where(found[:HISTORY].min() < np.inf, found[:HISTORY].argmin(), last_resort)
+        return xp.where(tests.refuted, sounder, MODEL)
 
     def answer(self) -> Interval:
-        """Return the interval of that estimate. With none, it holds all that is plausible."""
-        xp, tests = namespace(self.verdict), self.verdict.tests
+        """Return the interval of that estimate."""
+        xp, tests, opinions = namespace(self.verdict), self.verdict.tests, self.verdict.opinions
         if xp is np and not (tests.refuted or tests.drifts):
             return self._discounted(self.model)
-        lower, upper = self._plausible()
-        nothing = dataclasses.replace(self.model, lower=lower, upper=upper)
         others = [
-            self._interval(self.opinion(x)) if x in self.verdict.opinions else nothing
-            for x in BASES[1:]
+            self._interval(self.opinion(x)) if x in opinions else self.withheld() for x in BASES[1:]
         ]
         basis = self.basis()
-        return self._discounted(
-            jax.tree.map(lambda *x: xp.stack(x)[basis], self._with_drift(), *others)
-        )
+        chosen = jax.tree.map(lambda *x: xp.stack(x)[basis], self._with_drift(), *others)
+        return self._discounted(chosen)
+
+    def withheld(self) -> Interval:
+        """Return the model's estimate, with an interval that holds all that is plausible."""
+        lower, upper = self._plausible()
+        return dataclasses.replace(self.model, lower=lower, upper=upper, unseen_width=upper - lower)
 
     def opinion(self, name: str) -> Opinion:
         """Return one of the estimates that assume less."""
@@ -169,12 +174,8 @@ class Question:
         )
         margin = xp.minimum(xp.clip(plausible, known, known + self._beyond(own)), stated)
         lower, upper = own.value + OUTWARD * margin
-        anything = xp.minimum(
-            model.unseen_width
-            + xp.where(margin > known, margin, 0).sum()
-            - xp.where(margin > known, known, 0).sum(),
-            margin.sum(),
-        )
+        added = xp.where(margin > known, margin - xp.where(margin > known, known, 0), 0).sum()
+        anything = xp.minimum(model.unseen_width + added, margin.sum())
         return Interval(
             own.value, xp.sqrt(error.variance), lower, upper, model.unseen_probability, anything
         )
@@ -256,7 +257,7 @@ def _tested(examination: Examination) -> Tests:
     scores = examination.of_model()
     limit = normal_quantile(1 - FALSE_ALARM / (sum(map(len, scores.values())) + 1))
     sound = dict.fromkeys(examination.models, np.True_)
-    tests = Tests(scores, examination.of_behavior(), limit, examination.enough, sound)
+    tests = Tests(scores, examination.of_behavior(), examination.enough, sound, limit)
     if concrete(tests) and not tests.refuted:
         return tests
     sound = {name: (abs(examination.of_alternative(name)) <= limit).all() for name in sound}

@@ -53,6 +53,7 @@ def _opinions(
     horizon: int | None,
 ) -> dict[str, Opinion]:
     # Acting as logged has a ratio of 1, whatever the logger saw.
+    assert episodes.behavior_probability is not None
     chosen = lookup(policy.ravel(), pairs(episodes))
     probability = jnp.where(logged[episodes.state], chosen, episodes.behavior_probability)
     weights = weigh_checked(episodes, policy, None, probability, discount, discount_stops, horizon)[

@@ -68,9 +68,9 @@ def improve(
 
     The proposal is that of `jo.decisions.propose`, fitted to four fifths of the episodes or
     clusters. The report is that of `jo.evaluate` on the rest, but its gain is cross-validated on
-    the whole log. The policy is recommended if that gain's whole interval lies above 0, so one that
-    is no better passes with a chance of about (1 - confidence) / 2. If the log refutes the model,
-    the gain must be shown by the doubly robust estimate, or by the model with the step in its state.
+    the whole log. The policy is recommended if that gain's whole interval lies above 0, so one
+    that is no better passes with a chance of about (1 - confidence) / 2. If the log refutes the
+    model, the doubly robust estimate or the model with the step in its state must show the gain.
 
     Args:
         log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
@@ -174,7 +174,7 @@ def _report(whole: Assessment, held: Log, settings: Settings) -> Report:
 
 
 def _subset(log: Log, chosen: Bool[np.ndarray, " N"], place: Int[np.ndarray, " N"]) -> Log:
-    """Return a log of some episodes in the order of their places, which also number its clusters."""
+    """Return a log of some episodes in the order of their places, which number its clusters."""
     order = np.flatnonzero(chosen)[np.argsort(place[chosen], kind="stable")]
     episodes, _ = select(log.episodes, order)
     if episodes.cluster is not None:

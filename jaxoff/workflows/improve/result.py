@@ -34,8 +34,8 @@ class Improvement(PolicyTable):
             a small log is often worse.
         policy: `{state: {action: probability}}`. A state is left out, meaning "as logged", if the
             fitted episodes never saw it, or too seldom to change it.
-        report: The policy's evaluation on the held-out fifth. Its gains and its checks on the model
-            are those of the whole log.
+        report: The policy's evaluation on the held-out fifth. Its gains and its checks on the
+            model are those of the whole log.
         changes: The largest changes, by the number of logged steps that they would have altered.
         caution: The proposal's caution; see `jo.decisions.propose`.
         num_fitted: The episodes that the policy was fitted to.

@@ -149,15 +149,15 @@ def has_value(fit: Fit) -> bool:
 
 
 def _refuse_survival(log: Log, problem: Problem, logged: Fit) -> None:
-    """If only the end pays, and always the same, then all policies are worth that in the long run."""
+    """If only the end pays, and always the same, all policies are worth that in the long run."""
     if problem.settings.discount < 1 or problem.settings.horizon is not None:
         return
     cut, values = cut_off(log.episodes), logged.values.actions[problem.steps.visits > 0]
     if cut.any() and values.any() and np.ptp(values) <= rounding(abs(values).max()):
         raise ValueError(
-            f"{cut.mean():.1%} of the episodes were cut off, and all that ended earned {values[0]:g}. "
-            "In the fitted model every episode ends that way sooner or later, whatever the policy. "
-            "Ask what happens within so many steps: pass a horizon (--horizon)"
+            f"{cut.mean():.1%} of the episodes were cut off, and all that ended earned "
+            f"{values[0]:g}. In the fitted model every episode ends that way sooner or later, "
+            "whatever the policy. Ask what happens within so many steps: pass a horizon (--horizon)"
         )
 
 

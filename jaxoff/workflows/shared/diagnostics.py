@@ -36,7 +36,7 @@ def calibration(assessment: Assessment) -> Calibration | None:
 
 
 def dependence(assessment: Assessment, name: str) -> dict[str, float | None]:
-    """Return the p-values of the tests for dependence on the past, or None if the log is too small."""
+    """Return the p-values of the tests for dependence on the past; None if the log is small."""
     tests, index = assessment.verdict.tests, assessment.names.index(name)
     return {x: p_value(tests.scores[x][index]) / 2 if tests.possible else None for x in _DEPENDENCE}
 

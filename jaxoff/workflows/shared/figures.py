@@ -1,6 +1,7 @@
 """The parts of a report: estimates with their intervals, and the pairs that it lists."""
 
 import dataclasses
+import math
 
 from jaxoff.intervals.analysis import Interval
 from jaxoff.logs.labels import Label
@@ -24,8 +25,11 @@ class Quantity:
 
     def cells(self) -> dict[str, str]:
         """Return it as a row of text."""
-        value, interval = number(self.value, self.stderr), span(self.interval, self.stderr)
-        return {"value": value, "stderr": number(self.stderr, self.stderr), "interval": interval}
+        # An estimate can show no spread although its interval has a width.
+        width = self.interval[1] - self.interval[0]
+        error = width / 4 if self.stderr < 1e-6 * width < math.inf else self.stderr
+        value, stderr = (number(x, error) for x in (self.value, self.stderr))
+        return {"value": value, "stderr": stderr, "interval": span(self.interval, error)}
 
     def record(self) -> dict[str, float]:
         """Return it as a row of numbers."""
@@ -70,7 +74,7 @@ class Weighted:
 
 @dataclasses.dataclass(frozen=True)
 class CurvePoint:
-    """A policy's value within a horizon, and what the logged behavior was seen to earn within it."""
+    """A policy's value within a horizon, and what the logged behavior was seen to earn in it."""
 
     horizon: int
     estimate: Quantity

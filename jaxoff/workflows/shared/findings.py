@@ -43,7 +43,8 @@ def reports(
     def report(name: str, certificate: Certificate) -> Report:
         fit, value = assessment.fit(name), assessment.question(name)
         gain = paired.question(name, LOGGED) if paired.behavior_ends else None
-        found, basis = value.answer(), BASES[(gain if gains and gain else value).basis()]
+        basis = BASES[(gain if gains and gain else value).basis()]
+        found = value.withheld() if basis == "none" else value.answer()
         if tests.refuted and certificate.interval is not None:
             certificate = Certificate(None, (_UNCERTIFIED,), {})
         remarks = (
@@ -58,7 +59,7 @@ def reports(
             **vars(Quantity.of(found)),
             **_of_gain(paired, gain),
             basis=basis,
-            verdict=notes.on_verdict(tests, basis),
+            verdict=notes.on_verdict(assessment, basis),
             model=Quantity.of(value.model),
             unseen_width=float(found.unseen_width),
             certified=certificate.interval,
@@ -169,7 +170,7 @@ def _curves(assessment: Assessment) -> dict[str, tuple[CurvePoint, ...]]:
         check = diagnostics.calibration(shorter)
         for name in curves:
             estimate = Quantity.of(shorter.interval(name))
-            curves[name] += (CurvePoint(steps, estimate, check and check.completed),)
+            curves[name] += (CurvePoint(steps, estimate, check.completed if check else None),)
     return curves
 
 

@@ -9,7 +9,7 @@ from jaxoff.importance.estimators import OVERFLOW
 from jaxoff.intervals.analysis import Analysis
 from jaxoff.intervals.fit import Fit, pair_variances, sample_sizes, stepwise_variance
 from jaxoff.intervals.problem import Problem
-from jaxoff.verdicts.verdict import FEWEST_EPISODES, UNJUDGED, Tests
+from jaxoff.verdicts.verdict import FEWEST_EPISODES, UNJUDGED
 from jaxoff.workflows.shared.assessment import Assessment
 from jaxoff.workflows.shared.diagnostics import p_value
 from jaxoff.workflows.shared.result import number
@@ -25,7 +25,7 @@ _FINDINGS = {
     "step_gap": "the estimate moves when the step is added to the state",
     "history_gap": "the estimate moves when the step and the one before are added to the state",
     "weighted_gap": "the doubly robust estimate differs from it",
-    "probability_gap": "outcomes depend on the logging probability, so the logger saw more than the state",
+    "probability_gap": "outcomes depend on the logging probability",
 }
 _BASES = {
     "doubly_robust": "doubly robust, and rest on the logging probabilities",
@@ -112,27 +112,32 @@ def on_choice(problem: Problem, fit: Fit) -> Iterator[str]:
         )
 
 
-def on_verdict(tests: Tests, basis: str) -> str | None:
+def on_verdict(assessment: Assessment, basis: str) -> str | None:
     """Say why the headline is not simply the model's, if it is not."""
+    tests = assessment.verdict.tests
     if basis == "model" and not tests.drifts:
         return None
     if basis == "model":
         return (
             "The logged behavior did not earn what its frequencies do in the model "
-            f"(p = {p_value(tests.drift):.1g}), so the logger changed with time or between episodes. "
-            "Its value and the gain are measured from its observed return, and their intervals hold both."
+            f"({_p(tests.drift)}), so the logger changed with time or between episodes. Its value "
+            "and the gain are measured from its observed return, and their intervals hold both."
         )
     name = max(tests.scores, key=lambda x: abs(tests.scores[x]).max())
-    p = p_value(abs(tests.scores[name]).max())
-    found = f"{_FINDINGS[name]} ({f'p = {p:.1g}' if p > 1e-15 else 'p < 1e-15'})"
+    found = f"{_FINDINGS[name]} ({_p(abs(tests.scores[name]).max())})"
     if basis == "none":
+        unlogged = assessment.log.episodes.behavior_probability is None
         return (
             f"No verdict: the log refutes the model, since {found}, and no sounder estimate can "
-            "follow the policy. Add to the state what it leaves out, or give the logging "
-            "probabilities. If a time limit ended episodes, mark them as truncated; if they were "
-            "cut off early, ask about a horizon that they reach."
+            "follow the policy. Add to the state what it leaves out"
+            f"{', or give the logging probabilities' * unlogged}. If a time limit ended episodes, "
+            "mark them as truncated. If they were cut off early, ask about a shorter horizon."
         )
     return f"The log refutes the model, since {found}. The figures are therefore {_BASES[basis]}."
+
+
+def _p(score: float) -> str:
+    return f"p = {p:.1g}" if (p := p_value(score)) > 1e-15 else "p < 1e-15"
 
 
 def on_weights(assessment: Assessment, name: str) -> Iterator[str]:

@@ -37,7 +37,7 @@ class Report(Result):
         stderr: Its standard error.
         interval: The approximate interval, widened for whatever unseen pairs may be worth.
         basis: What those rest on: "model", or if that is refuted "doubly_robust", "step" or
-            "history". With "none" there is no verdict, and the interval holds all that is plausible.
+            "history". With "none" there is no verdict, and the interval holds any plausible value.
         verdict: Why the headline is not simply the model's, or None if it is.
         model: The model's own estimate, with unseen pairs filled by `unseen_rule`.
         unseen_width: The part of the interval's width that is due to what may be worth anything.
@@ -165,7 +165,7 @@ class Report(Result):
             for x in self.variance_sources[:_LISTED]
         ]
         chance = f"Chance of meeting a pair that the log never shows: {self.unseen_probability:.3g}"
-        if self.unseen_width > 0 and self.basis != "none":
+        if 0 < self.unseen_width < np.inf and self.basis != "none":
             share = self.unseen_width / (self.interval[1] - self.interval[0])
             chance += f'. "Could be worth anything" makes up {share:.0%} of the interval\'s width'
         others = [
@@ -201,7 +201,10 @@ class Report(Result):
             return "The gain is not sure even without hidden confounding."
         if strength == np.inf:
             return f"No hidden confounding up to a factor of {STRONGEST:,} would erase the gain."
-        return f"A hidden cause that changes an action's odds by a factor of {strength:.3g} could erase the gain."
+        return (
+            f"A hidden cause that changes an action's odds by a factor of {strength:.3g} could "
+            "erase the gain."
+        )
 
     def _estimates(self) -> list[dict[str, str]]:
         rows, confounded = (
