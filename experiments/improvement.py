@@ -2,7 +2,7 @@
 
 All methods see the same logs, whose episodes end or are cut as real ones are, and estimate rewards
 and starts. The default runs through the code behind `jo.improve`. Logs too long to walk are drawn
-as counts, and their held-out interval then rests on the variance by step alone.
+as counts. Half of those are then held out for the test, which rests on the variance by step alone.
 """
 
 import argparse
@@ -21,11 +21,13 @@ from experiments.output import RESULTS, save
 from jaxoff.data.blocks import select
 from jaxoff.data.layout import pack
 from jaxoff.decisions.advice import shows_gain
-from jaxoff.intervals.analysis import Analysis, analyse
+from jaxoff.decisions.proposal import Search
+from jaxoff.intervals.analysis import Analysis
 from jaxoff.intervals.clusters import ClusterSums
 from jaxoff.intervals.fit import fit
 from jaxoff.intervals.problem import Settings, Target, pose
-from jaxoff.workflows.improve.driver import NAME, advised, split
+from jaxoff.workflows.improve.driver import NAME, advised, shuffled
+from jaxoff.workflows.shared.options import Options
 from jaxoff.workflows.shared.result import text_table
 
 MAX_WALKED, THRESHOLDS = 100_000, (3, 10, 30)
@@ -65,12 +67,11 @@ _value = jax.jit(jo.value)
 
 
 class Tested(NamedTuple):
-    """The default's proposal, and its intervals: of the value, the same given a range, the gain."""
+    """The default's proposal, and its intervals: of the value, and of the gain."""
 
     policy: np.ndarray
     recommended: bool
     value: tuple[float, float]
-    ranged: tuple[float, float]
     gain: tuple[float, float]
 
 
@@ -111,12 +112,11 @@ def walked(case: Case, size: int, number: int) -> Iterator[tuple[jo.Counts, Test
             )
             many = jax.tree.map(np.asarray, many)
         log = jo.logs.read(select(many, slice(index % batch * size, (index % batch + 1) * size))[0])
-        halves, settings = split(log.episodes, 0), Settings(case.mdp.discount)
-        _, found, plain = advised(log, *halves, case.mdp.available, settings, 0.95)
-        stated = dataclasses.replace(settings, return_range=case.value_range)
-        ranged = analyse(plain.data, [found.target], stated).interval(0, None, 0.95)
-        intervals = plain.interval(NAME), ranged, plain.interval(NAME, "logged")
-        ends, policy = ((x.lower, x.upper) for x in intervals), found.target.probabilities
+        settings, options = Settings(case.mdp.discount), Options(None, 0.95, None, None)
+        search = Search(case.mdp.available)
+        found, plain = advised(log, shuffled(log.episodes, 0), settings, options, search)
+        ends = ((x.lower, x.upper) for x in (plain.interval(NAME), plain.interval(NAME, "logged")))
+        policy = found.target.probabilities
         yield log.counts, Tested(policy[: case.mdp.num_states], bool(found.recommended), *ends)
 
 
@@ -133,7 +133,7 @@ def counted(case: Case, size: int, number: int) -> Iterator[tuple[jo.Counts, Tes
         fits = tuple(fit(Target.following_log(x), problem, returns) for x in (policy, 0 * policy))
         analysis = Analysis(problem, fits, no_clusters, returns, False)
         value, gain = (analysis.interval(0, x, 0.95) for x in (None, 1))
-        ends = ((x.lower, x.upper) for x in (value, value, gain))
+        ends = ((x.lower, x.upper) for x in (value, gain))
         yield jo.merge(*parts), Tested(policy, bool(shows_gain(gain, value.value)), *ends)
 
 
@@ -178,11 +178,10 @@ def measure(case: Case, size: int, number: int) -> Iterator[dict[str, object]]:
         truth = case.worth(tested.policy)
         values.setdefault(PROPOSAL, []).append(truth)
         values.setdefault(DEFAULT, []).append(truth if tested.recommended else logged)
-        covered = [low - 1e-12 <= truth <= high + 1e-12 for low, high in tested[2:4]]
-        tests.append((tested.recommended, *covered, tested.gain[0] > truth - logged + 1e-12))
-    columns = "recommended", "coverage", "coverage_given_range", "gain_overstated"
+        covered = tested.gain[0] - 1e-12 <= truth - logged <= tested.gain[1] + 1e-12
+        tests.append((tested.recommended, covered, tested.gain[0] > truth - logged + 1e-12))
+    columns = "recommended", "gain_coverage", "gain_overstated"
     extra = dict(zip(columns, np.mean(tests, axis=0), strict=True))
-    extra["recommended_and_missed"] = np.mean([x[0] and not x[1] for x in tests])
     for name, found in values.items():
         head = {"case": case.name, "episodes": size, "datasets": number, "method": name}
         yield head | summary(case, np.array(found)) | (extra if name == DEFAULT else {})

@@ -71,7 +71,11 @@ def main() -> None:
         gains.append((float(jo.value(mdp, policy)) - logged) / (best - logged))
     rows = [summary(name, found, truths[name], logged) for name, found in reports.items()]
     save(f"thin_logs_{args.episodes}", rows)
-    print(text_table([{k: x if k == "target" else f"{x:.3f}" for k, x in row.items()} for row in rows]))
+    print(
+        text_table(
+            [{k: x if k == "target" else f"{x:.3f}" for k, x in row.items()} for row in rows]
+        )
+    )
     error = np.std(gains, ddof=1) / np.sqrt(len(gains))
     print(
         f"\nimprove: {np.mean(gains):.1%} of the possible gain (standard error {error:.1%}); "
@@ -80,7 +84,9 @@ def main() -> None:
 
 
 def summary(name: str, reports: list[jo.Report], truth: float, logged: float) -> dict[str, object]:
-    (low, high), (least, most) = np.array([(x.interval, x.gain.interval) for x in reports]).transpose(1, 2, 0)
+    (low, high), (least, most) = np.array(
+        [(x.interval, x.gain.interval) for x in reports]
+    ).transpose(1, 2, 0)
     return {
         "target": name,
         "median_width": np.median(high - low),

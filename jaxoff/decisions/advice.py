@@ -113,11 +113,12 @@ def _optimism(
     xp, proposed, logged = namespace(analysis, gains), *analysis.fits
     gain, by_halving = proposed.point - logged.point, gains.reshape(-1, 2).mean(axis=1)
     own = stepwise_variance(analysis.problem, gain, xp.maximum(proposed.noise, logged.noise))
-    changed, error = own > 0, analysis.error(PROPOSED, LOGGED, confidence)
+    error = analysis.error(PROPOSED, LOGGED, confidence)
+    # Clusters are taken to inflate the halves' variance as they do the proposal's.
+    extra = xp.maximum(variances.mean() / 2 - own, 0) * xp.maximum(divide(error.variance, own), 1)
     return Optimism(
-        bias=xp.maximum(gain.value - gains.mean(), 0) * changed,
-        inflation=xp.sqrt(xp.maximum(divide(variances.mean() / 2, own) * changed, 1)),
-        variance=by_halving.var(ddof=1) / len(by_halving) * changed,
+        bias=xp.maximum(gain.value - gains.mean(), 0) * (own > 0),
+        variance=(extra + by_halving.var(ddof=1) / len(by_halving)) * (own > 0),
         quantile=divide(error.margin[0], xp.sqrt(error.variance)),
     )
 

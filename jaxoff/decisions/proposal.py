@@ -210,7 +210,9 @@ def _cross_score(
     policy = policy * (1 - other.missing) + aside * other.logged
     value, _, _, occupancy = evaluated(other.model, policy, horizon)
     # However long a policy stays in a state, each entry can lose no more than is at stake.
-    entries = occupancy.sum(axis=1, keepdims=True) - (occupancy * other.stays).sum(axis=1, keepdims=True)
+    entries = occupancy.sum(axis=1, keepdims=True) - (occupancy * other.stays).sum(
+        axis=1, keepdims=True
+    )
     most = (entries + other.occupancy) * jnp.maximum(other.stake.max(), other.error)
     errors = jnp.minimum(abs(occupancy - other.occupancy) * other.error, most)
     gain, variance = value - other.value, (errors**2).sum()

@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.data.blocks import Tallied, map_blocks, resized
-from jaxoff.data.episodes import Episodes
+from jaxoff.data.episodes import Episodes, cut_off
 from jaxoff.intervals import corrections
 from jaxoff.intervals.clusters import ClusterSums, cluster_sums
 from jaxoff.intervals.corrections import OUTWARD, normal_quantile, student_quantile
 from jaxoff.intervals.fit import (
     Fit,
+    Unfinished,
     fit,
     for_each,
     misses,
@@ -203,9 +204,26 @@ def analyse(data: Tallied, targets: Sequence[Target], settings: Settings) -> Ana
     settings = dataclasses.replace(settings, reward=reward, initial=initial)
     problem, episodes = pose(data.counts, settings), data.episodes
     returns = episode_returns(episodes, problem)
-    fits = for_each(fit, resized(targets, data.counts.num_states), problem, returns)
+    fits = for_each(
+        fit,
+        resized(targets, data.counts.num_states),
+        problem,
+        returns,
+        _unfinished(episodes, problem),
+    )
     sums = cluster_sums(data, problem, [each.point for each in fits])
     return Analysis(problem, tuple(fits), sums, returns, episodes.cluster is not None)
+
+
+def _unfinished(episodes: Episodes, problem: Problem) -> Unfinished | None:
+    if problem.settings.horizon is not None:  # Then a return may have any number of steps.
+        return None
+    xp = namespace(episodes, problem)
+    episodes = jax.tree.map(xp.asarray, episodes)
+    last = xp.maximum(episodes.boundaries[1:] - 1, 0)
+    state, after = (lookup(x, last) for x in (episodes.state, episodes.next_state))
+    weight = cut_off(episodes) * step_discount(problem) ** episodes.lengths.astype(problem.dtype)
+    return Unfinished(xp.maximum(xp.where(after >= 0, after, state), 0), weight)
 
 
 def step_discount(problem: Problem) -> Float[Array, ""]:

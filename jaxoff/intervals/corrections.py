@@ -171,7 +171,7 @@ def explained_by_chance(
     proportion among pairs that it uses about as much. An insignificant result explains nothing.
     """
     xp, dtype = namespace(occupancy, steps), occupancy.dtype
-    ratio = xp.maximum(divide(occupancy, occupancy.max()), 4.0 ** (1 - _STRATA))
+    ratio = xp.fmax(divide(occupancy, occupancy.max()), 4.0 ** (1 - _STRATA))
     stratum = (-xp.log2(ratio) / 2).astype(np.int32)
     once, more = (steps == 1) & (occupancy > 0), steps * ((steps >= 2) & (steps <= 3))
     terms = once, occupancy * ((steps >= 1) & (steps <= 2)), more * (occupancy > 0)

@@ -1,11 +1,11 @@
 """One policy on one dataset: its estimate, and the same with unseen pairs at their extremes."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxoff.estimators.moments import informative_steps, sample_variances
 from jaxoff.intervals import corrections, missing
@@ -14,7 +14,7 @@ from jaxoff.intervals.influence import Imputed, Linear, Values, linearise, unkno
 from jaxoff.intervals.missing import Misses, Plausible
 from jaxoff.intervals.problem import Problem, Target
 from jaxoff.intervals.rare_pairs import RarePairs, rare_pairs
-from jaxoff.runtime import Array, concrete, in_parallel, namespace, pytree
+from jaxoff.runtime import Array, concrete, in_parallel, lookup, namespace, pytree
 
 T = TypeVar("T")
 
@@ -68,13 +68,27 @@ def for_each(
     return [jax.tree.map(lambda x, i=i: x[i], results) for i in range(len(items))]
 
 
-def fit(target: Target, problem: Problem, returns: Float[Array, " N"]) -> Fit:
+class Unfinished(NamedTuple):
+    """The state in which each episode was left, and the discount on what it would still earn."""
+
+    state: Int[Array, " N"]
+    weight: Float[Array, " N"]
+
+
+def fit(
+    target: Target,
+    problem: Problem,
+    returns: Float[Array, " N"],
+    unfinished: Unfinished | None = None,
+) -> Fit:
     """Evaluate a policy, given the `returns` of the log's episodes. A failed solve gives NaN."""
     xp, steps, settings = namespace(problem, target, returns), problem.steps, problem.settings
     loops, (point, values, continuing) = _without_accidents(problem, target, returns.mean())
     number = missing.num_returns(
         steps.visits.sum(), problem.counts.starts.sum(), point.occupancy.sum()
     )
+    if unfinished is not None:  # What a cut episode has earned so far is no return.
+        returns = returns + unfinished.weight * lookup(values.states, unfinished.state)
     seen = xp.stack([returns.min(), returns.max()])
     plausible = missing.plausible(problem, values, seen, number)
     ends = [

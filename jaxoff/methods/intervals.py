@@ -79,7 +79,8 @@ def verdict(
         assert data.episodes is not None
         found = answer(
             data.episodes, data.target, data.discount, discount_stops=data.discount_stops,
-            confidence=confidence, confounding=confounding, **_known(data, reward_range, return_range),
+            confidence=confidence, confounding=confounding,
+            **_known(data, reward_range, return_range),
         )  # fmt: skip
         ends = found.interval.lower, found.interval.upper
         return Outcome(

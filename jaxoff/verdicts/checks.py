@@ -4,11 +4,13 @@ import dataclasses
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.blocks import Tallied, padded_episodes
 from jaxoff.data.episodes import Episodes, pairs
+from jaxoff.estimators.transitions import sample_mean
 from jaxoff.importance.residuals import Backup, Residuals, within_horizon
 from jaxoff.intervals.analysis import Analysis, step_discount
 from jaxoff.intervals.clusters import locate
@@ -64,7 +66,9 @@ class Examination:
             point, paid = each.fit.point, placed.reward - lookup(problem.bins.mean, placed.bin)
             effect = lookup(point.outcome, placed.bin) + lookup(point.reward, placed.bin) * paid
             per_weight = divide(problem.steps.visits, point.occupancy).ravel()
-            effects.append(effect * lookup(per_weight, steps.pair))
+            # Another estimator may be biased on purpose, which says nothing against the state.
+            plain = problem.settings.estimator is sample_mean
+            effects.append(effect * lookup(per_weight, steps.pair) if plain else None)
         for name in self.policies[0].weights:
             found[name + "_gap"] = self._scored([
                 scores.gap(counted, x.weights[name], x.residuals.error, effect)
@@ -82,7 +86,7 @@ class Examination:
         )
         effect = lookup((point.choice * divide(visits, uses)).ravel(), steps.pair)
         advantage = _significant(logged.residuals.advantage, logged.fit)
-        terms = scores.gap(cells, logged.weights["step"], advantage, effect * advantage.any())
+        terms = scores.gap(cells, logged.weights["step"], advantage, effect)
         return terms.score(self.unit) * self.enough
 
     def of_alternative(self, name: str) -> Float[Array, " K"]:
@@ -117,6 +121,8 @@ class Examination:
 def examine(data: Tallied, analysis: Analysis) -> Examination:
     """Prepare the checks on these episodes, which may be only some of those analysed."""
     problem = analysis.problem
+    if not concrete(data, analysis):
+        data = jax.tree.map(jax.numpy.asarray, data)
     steps = contexts.timeline(with_known_rewards(data.episodes, problem), problem)
     timed = contexts.by_step(steps)
     models = {"step": timed, "history": contexts.by_history(steps, timed)}

@@ -6,7 +6,7 @@ b + (1 - b) / G and b + G (1 - b), relative to the logged law.
 """
 
 import dataclasses
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxtyping import Float, Int
 
 from jaxoff import robust
 from jaxoff.data.blocks import Tallied
-from jaxoff.data.counts import frequencies
+from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.episodes import Episodes, cluster_of, pairs
 from jaxoff.data.layout import Layout, pack
 from jaxoff.data.mdp import MDP
@@ -111,43 +111,56 @@ class _Tilted(IntervalSet):
         return self.value_range[0], self.value_range[1]
 
 
+class Tilt(NamedTuple):
+    """How to reweight outcomes against a policy.
+
+    Attributes:
+        strength: The factor G.
+        sign: The factor on the rewards. The highest value is minus the lowest for the sign -1.
+        extra: How much further each pair may be moved than its outcomes show.
+    """
+
+    strength: Float[Array, ""]
+    sign: Float[Array, ""]
+    extra: Float[Array, "S A"]
+
+
 def extreme(found: Outcomes, problem: Problem, fit: Fit, strength: ArrayLike, side: int) -> Opinion:
     """Return a policy's lowest value for `side` -1, and its highest for 1. NaN if there is none."""
-    return fetched(
-        _extreme(found, problem, fit, *(cast(x, problem.dtype) for x in (strength, side)))
-    )
+    strength, steps = cast(strength, problem.dtype), problem.steps
+    excess = _unlogged_share(problem.counts, fit) * (strength - 1)
+    extra = corrections.unsampled_tilt(excess, strength, fit.noise, steps.continued + steps.ended)
+    return fetched(_extreme(found, problem, fit, Tilt(strength, cast(-side, problem.dtype), extra)))
+
+
+def _unlogged_share(counts: Counts, fit: Fit) -> Float[Array, "S A"]:
+    """Return 1 - b, or 0 where the policy acts as the logger does, which is what the log shows."""
+    return (1 - frequencies(counts)) * ~fit.target.logged[:, None]
 
 
 @kernel()
-def _extreme(found: Outcomes, problem: Problem, fit: Fit, strength: Array, side: Array) -> Opinion:
+def _extreme(found: Outcomes, problem: Problem, fit: Fit, tilt: Tilt) -> Opinion:
     episodes, (low, high) = found.episodes, fit.plausible.returns
     scale = jnp.maximum(jnp.maximum(-low, high), abs(fit.values.states).max())
     tolerance = jnp.maximum(_TOLERANCE * (high - low), jnp.finfo(scale.dtype).tiny)
 
     def lowest(weight: Float[Array, " N"]) -> Float[Array, ""]:
-        # The highest value is minus the lowest of the negated rewards, which shares compiled code.
-        models, policy = _tilted(found, problem, fit, weight, strength, -side, _FAR * scale)
+        models, policy = _tilted(found, problem, fit, weight, tilt, _FAR * scale)
         return robust.evaluate(
             models, policy, horizon=problem.settings.horizon, tolerance=tolerance
         ).value
 
     value, influence = jax.value_and_grad(lowest)(jnp.ones(episodes.num_episodes, problem.dtype))
-    sums = scatter(jnp.zeros_like(influence), cluster_of(episodes), -side * influence)
-    value = jnp.where(abs(value) <= _FAR * scale / 2, -side * value, jnp.nan)
+    sums = scatter(jnp.zeros_like(influence), cluster_of(episodes), tilt.sign * influence)
+    value = jnp.where(abs(value) <= _FAR * scale / 2, tilt.sign * value, jnp.nan)
     return Opinion(value, sums, 0 * scale, problem.counts.starts.sum())
 
 
 def _tilted(
-    found: Outcomes,
-    problem: Problem,
-    fit: Fit,
-    weight: Array,
-    strength: Array,
-    sign: Array,
-    far: Array,
+    found: Outcomes, problem: Problem, fit: Fit, weight: Array, tilt: Tilt, far: Array
 ) -> tuple[_Tilted, Float[Array, "S A"]]:
     """Return the models, with rewards times `sign`, and the policy, for weighted episodes."""
-    episodes, layout = found.episodes, found.layout
+    episodes, layout, (strength, sign, extra) = found.episodes, found.layout, tilt
     counts = recount(episodes, problem.layout, found.cell, weight)
     model, steps = problem.settings.model(counts), PairSteps.of(counts)
     model = dataclasses.replace(model, pair_reward=sign * model.pair_reward)
@@ -162,13 +175,12 @@ def _tilted(
     paid = sign * placed(episodes.reward, "set")
     logged = MDP(layout, law, 0 * model.pair_reward, paid, model.initial, model.discount)
 
-    # Acting as the logger does is not confounded: that is what the log shows.
-    others = (1 - frequencies(counts)) * ~fit.target.logged[:, None]
+    others = _unlogged_share(counts, fit)
     down, up = others * (1 - 1 / strength), others * (strength - 1)
     lower, slack = law * layout.per_cell(1 - down), law * layout.per_cell(down + up)
-    shown = problem.steps.continued + problem.steps.ended
-    extra = -corrections.unsampled_tilt(jax.lax.stop_gradient(up), strength, fit.noise, shown)
     fixed = jnp.where(fit.loops.pairs, sign * fit.values.onward, jnp.nan)
     ends = jnp.stack([-far, far])
-    models = _Tilted(logged, ends, lower, slack, down * (shown > 0), model, extra, fixed)
+    models = _Tilted(
+        logged, ends, lower, slack, down * (layout.per_pair(law) > 0), model, -extra, fixed
+    )
     return models, fit.target.policy(counts) * layout.available

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float, Int, Real
 
 from jaxoff.data.episodes import Episodes, cluster_of, pairs
 from jaxoff.importance.residuals import Residuals
@@ -178,7 +178,7 @@ def products(steps: Timeline, ratio: Float[Array, " T"]) -> Float[Array, " T"]:
     return _passed(steps, steps.start, own, xp.roll(own, -1), gain) * ratio
 
 
-def _per_episode(steps: Timeline, x: Float[Array, " T"]) -> Float[Array, " N"]:
+def _per_episode(steps: Timeline, x: Real[Array, " T"]) -> Real[Array, " N"]:
     nothing = namespace(steps, x).zeros(steps.episodes.num_episodes + 1, x.dtype)
     return scatter(nothing, steps.episode, x)[:-1]
 
@@ -194,7 +194,7 @@ def _passed(
 ) -> Float[Array, " T"]:
     """Add `gain * x[source]` to `x[sink]` for each step that is followed, in order of time."""
     xp, first = namespace(steps, x, source, sink, gain), steps.episodes.boundaries[:-1]
-    moves = cast(_per_episode(steps, cast(steps.followed, np.int32)), np.int32)
+    moves = _per_episode(steps, cast(steps.followed, np.int32))
     if xp is np:
         x, order = x.copy(), np.argsort(-moves, kind="stable")
         first, going = first[order], len(moves) - np.bincount(moves).cumsum()[:-1]

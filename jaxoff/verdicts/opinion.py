@@ -44,13 +44,11 @@ class Optimism:
 
     Attributes:
         bias: Its gain there, less the cross-validated gain.
-        inflation: The cross-validated gain's standard error over the policy's own, and at least 1.
-        variance: What the choice of folds adds to the variance.
+        variance: The variance that the cross-validated gain has beyond the policy's own.
         quantile: The number of standard errors by which the interval is to reach down.
     """
 
     bias: Float[Array, ""]
-    inflation: Float[Array, ""]
     variance: Float[Array, ""]
     quantile: Float[Array, ""]
 
@@ -60,6 +58,6 @@ class Optimism:
         The upper end stays, since policies that are fitted to halves gain less than the final one.
         """
         xp, value = namespace(self, interval), interval.value - self.bias
-        stderr = xp.sqrt((self.inflation * interval.stderr) ** 2 + self.variance)
+        stderr = xp.sqrt(interval.stderr**2 + self.variance)
         lower = xp.minimum(interval.lower, value - self.quantile * stderr)
         return dataclasses.replace(interval, value=value, stderr=stderr, lower=lower)

@@ -89,8 +89,10 @@ class Cells:
             *map(self.centred, (prediction, error)),
         )
         scale = xp.sqrt(corrections.bessel(self.size))
-        spread = prediction * xp.sqrt(self.mean(error**2)) * scale
-        return Terms(prediction * error if terms is None else terms * self.used, spread, scale)
+        noise = xp.sqrt(self.mean(error**2)) * scale * self.used
+        # Where all errors agree, only rounding is left, and it could have one sign throughout.
+        terms = prediction * error if terms is None else terms * (noise > 0)
+        return Terms(terms, prediction * noise, scale)
 
 
 def _cleared(x: Float[Array, " T"], size: Float[Array, " T"]) -> Float[Array, " T"]:
@@ -101,13 +103,16 @@ def gap(
     cells: Cells,
     weight: Float[Array, " T"],
     error: Float[Array, " T"],
-    unit_effect: Float[Array, " T"],
+    unit_effect: Float[Array, " T"] | None,
 ) -> Terms:
     """Return the terms of the gap between the model's estimate and one with these weights.
 
     The gap is the sum of weight * error. Part of each error has already moved the model's
     estimate, by `unit_effect` for each unit of its cell's mean weight, and so cannot add to it.
+    Without `unit_effect`, each cell's mean error is left out instead.
     """
+    if unit_effect is None:
+        return cells.predicted(weight, error)
     own = weight * error
     return cells.predicted(weight, error, _cleared(own - cells.mean(weight) * unit_effect, own))
 

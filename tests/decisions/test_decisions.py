@@ -7,7 +7,7 @@ import pytest
 from scipy.optimize import minimize
 
 import jaxoff as jo
-from jaxoff.decisions.proposal import CAUTIONS, tilted
+from jaxoff.decisions.proposal import tilted
 from tests.helpers import assert_lowers_for_cuda, dense_values, logged, random_tables
 
 STATES, ACTIONS, DISCOUNT = 4, 3, 0.8
@@ -139,10 +139,10 @@ def test_proposals_keep_to_the_data_and_reach_the_optimum_in_float32():
     assert not (never_shown * best).any()
     assert not tiny.any(1).all()
     assert np.isnan(invalid).all()
-    assert found.caution[0] == CAUTIONS[found.scores[0].argmax()]
+    np.testing.assert_allclose(found.scores[0], worth(best) - worth(BEHAVIOR), rtol=0.1)
 
 
-def test_an_accidental_loop_does_not_decide_the_caution():
+def test_an_accidental_loop_leaves_the_scores_finite():
     def half(steps):
         episodes = logged(steps + [(0, 1, 0, 0, "terminated")] * 20, STATES, ACTIONS)
         episodes = dataclasses.replace(episodes, reward=episodes.reward.astype(np.float32))
@@ -152,6 +152,15 @@ def test_an_accidental_loop_does_not_decide_the_caution():
     found = propose_each(*halves, np.ones(4, np.float32))
     assert np.isfinite(found.scores).all()
     assert found.policy[0, 0].tolist() == [1, 0, 0]
+
+
+def test_a_horizon_gives_the_best_policy_that_ignores_the_step(x64):
+    mdp = jo.MDP.from_dense(TRANSITION, REWARD, DISCOUNT, START)
+    corners = np.array(list(itertools.product(range(ACTIONS), repeat=STATES)))
+    values = jax.vmap(lambda x: jo.value(mdp, x, horizon=3))(corners)
+    halves = (draw(i, 20_000) for i in range(2))
+    found = jo.decisions.propose(*halves, DISCOUNT, initial=START, horizon=3, deterministic=True)
+    assert found.policy.tolist() == np.eye(ACTIONS)[corners[values.argmax()]].tolist()
 
 
 def test_the_kernels_lower_for_cuda():

@@ -85,6 +85,33 @@ def single_cluster_variance():
     close(interval(decisions(NOISE, cluster=np.zeros(100, int))).stderr, NOISE.std(ddof=1))
 
 
+def shared_cluster_variance():
+    # Two actions of one cluster may err together, so their mean is no surer than either.
+    log = decisions(NOISE, np.arange(100) // 50, cluster=np.zeros(100, int))
+    close(jo.intervals.delta_method(log, [[0.5, 0.5]], 0).stderr, NOISE[:50].std(ddof=1))
+
+
+def explained_by_chance():
+    # One step in each state. Each of 4 actions is equally likely, so chance explains every gap.
+    random = np.random.default_rng(0)
+    columns = {"state": random.integers(1000, size=4000), "action": random.integers(4, size=4000)}
+    columns |= {"episode": range(4000), "reward": random.integers(2, size=4000)}
+    log = jo.logs.read(columns, ends="terminated").episodes
+    found = jo.intervals.delta_method(log, np.full(log.available.shape, 0.25), 0)
+    close(found.unseen_probability, np.exp(-1) * (1 - 1 / 4), 0.1)
+    assert 0 <= found.unseen_width < found.unseen_probability / 4
+
+
+def unsampled_tilt():
+    # One step shows no spread to reweight. Cantelli's bound on the other action's takes its place.
+    log = decisions([*NOISE, 0.5], [0] * 100 + [1])
+    ends = [
+        jo.verdicts.answer(log, [1], 0, discount_stops=False, confounding=x).confounded[1]
+        for x in (1, 4)
+    ]
+    close(ends[1] - ends[0], 100 / 101 * 3 / 2 * np.sqrt(25.25 / 100))
+
+
 def typical_miss():
     margin = stats.t.ppf(0.975, 99) * stats.sem(NOISE)
     found = interval(decisions(NOISE), reward_range=(0, 10))
@@ -157,7 +184,11 @@ def test_the_check_fails_without_its_correction(x64, name):
 @pytest.mark.parametrize("name", [x for x in CHECKS if x != "accidental"])
 def test_the_check_fails_with_its_correction_flipped(x64, monkeypatch, name):
     right = getattr(corrections, name)
-    monkeypatch.setattr(corrections, name, lambda *x: 2 * NEUTRAL[name](*x) - right(*x))
+
+    def flipped(*x):
+        return jax.tree.map(lambda a, b: 2 * a - b, NEUTRAL[name](*x), right(*x))
+
+    monkeypatch.setattr(corrections, name, flipped)
     with pytest.raises(AssertionError):
         CHECKS[name]()
 

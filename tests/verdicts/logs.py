@@ -36,7 +36,8 @@ def aliased(size=2000, seed=0):
     action = 1 * (np.random.default_rng(seed).random((size, 2)) < 0.12)
     return table(
         np.ones((size, 2), bool), state=0, action=action, terminated=np.array([False, True]),
-        reward=(1.0 - 2 * action[:, :1]) * [0, 1], behavior_probability=np.where(action, 0.12, 0.88),
+        reward=(1.0 - 2 * action[:, :1]) * [0, 1],
+        behavior_probability=np.where(action, 0.12, 0.88),
     )  # fmt: skip
 
 
@@ -45,7 +46,7 @@ def hazard(month):
 
 
 def cohort(size=150, seed=0, rate=hazard, months=120):
-    """Survival with staggered entry. A death pays 1. Also returns each time, and who died."""
+    """Survival with staggered entry, in which a death pays 1; each time; and who died."""
     random = np.random.default_rng(seed)
     dies = random.random((size, months)) < rate(np.arange(months))
     death = np.where(dies.any(axis=1), dies.argmax(axis=1) + 1, np.inf)

@@ -30,8 +30,8 @@ class Improvement(PolicyTable):
 
     Attributes:
         recommended: Whether the interval of `report.gain` lies above 0, on a sound basis and under
-            any `confounding`. If not, keep the current behavior: even a copy of it that is fitted to
-            a small log is often worse.
+            any `confounding`. If not, keep the current behavior: even a copy of it that is fitted
+            to a small log is often worse.
         policy: `{state: {action: probability}}`. A state is left out, meaning "as logged", if the
             fitted episodes never saw it, or too seldom to change it.
         report: The policy's evaluation on the held-out fifth. Its gains and its checks on the

@@ -18,7 +18,7 @@ from jaxoff.intervals.missing import traps
 from jaxoff.intervals.problem import Problem, Settings, Target
 from jaxoff.intervals.resamples import resampler
 from jaxoff.logs.log import Log
-from jaxoff.runtime import rounding, workflow_settings
+from jaxoff.runtime import workflow_settings
 from jaxoff.runtime.chunks import DEFAULT_MEMORY, map_chunks
 from jaxoff.verdicts.confounding import Outcomes, outcomes
 from jaxoff.verdicts.verdict import Question, Tests, Verdict, judge
@@ -113,7 +113,7 @@ def check(log: Log, names: Sequence[str], analysis: Analysis, *, follow_logged: 
         if not follow_logged:
             _refuse_gaps(log, fit, who)
         _refuse_failure(log, analysis.problem, fit, who)
-    _refuse_survival(log, analysis.problem, analysis.fits[-1])
+    _refuse_survival(log, analysis.problem)
 
 
 def _refuse_gaps(log: Log, fit: Fit, who: str) -> None:
@@ -148,15 +148,21 @@ def has_value(fit: Fit) -> bool:
     return bool(np.isfinite(fit.point.value + fit.low.value + fit.high.value))
 
 
-def _refuse_survival(log: Log, problem: Problem, logged: Fit) -> None:
+def _refuse_survival(log: Log, problem: Problem) -> None:
     """If only the end pays, and always the same, all policies are worth that in the long run."""
-    if problem.settings.discount < 1 or problem.settings.horizon is not None:
+    settings, episodes = problem.settings, log.episodes
+    if settings.discount < 1 or settings.horizon is not None or settings.reward is not None:
         return
-    cut, values = cut_off(log.episodes), logged.values.actions[problem.steps.visits > 0]
-    if cut.any() and values.any() and np.ptp(values) <= rounding(abs(values).max()):
+    cut, paid = cut_off(episodes), episodes.reward[episodes.terminated]
+    if (
+        cut.any()
+        and paid.any()
+        and np.ptp(paid) == 0
+        and np.count_nonzero(episodes.reward) == len(paid)
+    ):
         raise ValueError(
             f"{cut.mean():.1%} of the episodes were cut off, and all that ended earned "
-            f"{values[0]:g}. In the fitted model every episode ends that way sooner or later, "
+            f"{paid[0]:g}. In the fitted model every episode ends that way sooner or later, "
             "whatever the policy. Ask what happens within so many steps: pass a horizon (--horizon)"
         )
 

@@ -187,7 +187,9 @@ def test_unseen_pairs_are_named_and_widen_the_interval():
 
 def test_termination_belongs_to_the_transition():
     log = table(*[[("s", "a", 1), ("s", "a", 1), "end"]] * 20).assign(next_state="s")
-    assert jo.evaluate(log, {"s": "a"}, discount=0.99).value == pytest.approx(1 / (1 - 0.99 / 2))
+    report = jo.evaluate(log, {"s": "a"}, discount=0.99)
+    assert report.model.value == pytest.approx(1 / (1 - 0.99 / 2))
+    assert (report.basis, report.value) == ("step", pytest.approx(1.99))  # All end at one step.
 
 
 def test_a_censored_step_counts_as_going_on():

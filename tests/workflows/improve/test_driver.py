@@ -10,9 +10,11 @@ import pytest
 import jaxoff as jo
 from jaxoff.cli.main import main
 from jaxoff.decisions import advice
+from jaxoff.decisions.proposal import Search
 from jaxoff.intervals.problem import Settings
-from jaxoff.workflows.improve.driver import NAME, advised, split
+from jaxoff.workflows.improve.driver import NAME, advised, shuffled
 from jaxoff.workflows.shared.certify import certify
+from jaxoff.workflows.shared.options import Options
 
 # Two decisions in a row. Waiting pays best at first, but calling opens the better second state.
 PAYS = {"new": (0.4, 0.2), "cold": (0.1, 0.3), "warm": (0.9, 0.5)}
@@ -52,7 +54,7 @@ def test_ample_data_gives_the_optimal_policy_and_its_true_gain(better):
     assert (
         0 < better.report.gain.interval[0] < 1.1 - true_value({}) < better.report.gain.interval[1]
     )
-    assert better.report.num_episodes == better.num_fitted == 4000
+    assert (better.report.num_episodes, better.num_fitted) == (1600, 6400)
     assert (better.changes[0].state, better.changes[0].action) == ("new", "call")
     assert repr(better).startswith("Recommended.")
 
@@ -71,42 +73,77 @@ def test_luck_is_not_recommended_and_the_value_is_not_inflated():
     assert abs(values.mean() - 1) < 3 * values.std() / 40**0.5
 
 
+def advice_on(log, place, discount):
+    options, search = Options(discount, 0.95, None, None), Search(log.episodes.available)
+    return advised(log, place, Settings(discount), options, search)
+
+
 def test_held_out_outcomes_do_not_touch_the_policy():
     log = jo.logs.read(offers(200))
-    role, place = split(log.episodes, 0)
+    place = shuffled(log.episodes, 0)
+    held = advice.held_out(place)
 
     def flipped(chosen):
         reward = log.episodes.reward
         reward = np.where(chosen[log.episodes.episode], 1 - reward, reward)
         other = dataclasses.replace(log, episodes=dataclasses.replace(log.episodes, reward=reward))
-        return advised(other, role, place, log.episodes.available, Settings(1), 0.95)[1]
+        return advice_on(other, place, 1)[0]
 
-    plain, scoring, fitting = map(flipped, (role < 0, role == 2, role < 2))
+    plain, scoring, fitting = map(flipped, (place < 0, held, ~held))
     np.testing.assert_array_equal(scoring.target.probabilities, plain.target.probabilities)
-    assert (plain.recommended, scoring.recommended) == (True, False)
+    assert plain.gain.answer().value > scoring.gain.answer().value
     assert abs(fitting.target.probabilities - plain.target.probabilities).max() > 0.5
+
+
+def test_a_gain_that_is_all_luck_is_taken_off():
+    random = np.random.default_rng(0)
+    columns = {"state": random.integers(200, size=8000), "action": random.integers(4, size=8000)}
+    log = jo.logs.read(
+        columns | {"episode": range(8000), "reward": random.normal(size=8000)}, ends="terminated"
+    )
+    found = jo.improve(log)
+    assert jo.evaluate(log, found.policy, follow_logged=True).gain.interval[0] > 0.1
+    assert found.report.gain.interval[0] < 0 < found.report.gain.interval[1]
+    assert abs(found.report.gain.value) < 3 * found.report.gain.stderr < 0.1
+    assert not found.recommended
+
+
+def test_a_horizon_gives_the_best_policy_within_it(table):
+    found = jo.improve(table, 1, horizon=1)
+    assert found.recommended
+    assert found.policy["new"] == {"wait": 1}
+    assert found.report.gain.interval[0] < 0.4 - 0.3 < found.report.gain.interval[1]
+    assert found.report.horizon == 1
+
+
+def test_a_deterministic_policy_has_one_action_even_where_none_is_better():
+    table = offers(8000, pays=PAYS | {"cold": (0.2, 0.2)})
+    found = jo.improve(table, 1, deterministic=True)
+    assert found.recommended
+    assert [list(x.values()) for x in found.policy.values()] == [[1]] * 3
+    assert true_value(found.policy) == pytest.approx(1.1)
 
 
 @pytest.mark.parametrize("clustered", [False, True])
 def test_the_split_follows_the_seed_and_not_the_row_order(clustered):
     table = offers(200).assign(**({"cluster": lambda x: x.episode % 25} if clustered else {}))
-    shuffled = table.sample(frac=1, random_state=0).assign(episode=lambda x: 999 - x.episode)
-    first, again = (jo.improve(x, 1).report for x in (table, shuffled))
+    mixed = table.sample(frac=1, random_state=0).assign(episode=lambda x: 999 - x.episode)
+    first, again = (jo.improve(x, 1).report for x in (table, mixed))
     assert again.value == pytest.approx(first.value, rel=1e-12)
     assert again.interval == pytest.approx(first.interval, rel=1e-9)
     assert jo.improve(table, 1, seed=1).report.value != first.value
     if clustered:
-        assert (first.num_clusters, first.num_episodes) == (13, 13 * 8)
+        assert (first.num_clusters, first.num_episodes) == (5, 5 * 8)
 
 
-def test_halves_vary_between_logs_as_independent_samples_do():
+def test_splits_vary_between_logs_as_independent_samples_do():
     log, gaps = jo.logs.read(offers(400).query("step == 1")), []
     for random in map(np.random.default_rng, range(200)):
         episodes = dataclasses.replace(log.episodes, reward=1.0 * (random.random(400) < 0.5))
-        held = split(episodes, 0)[0] == advice.HELD_OUT
+        held = advice.held_out(shuffled(episodes, 0))
         gaps.append(episodes.reward[held].mean() - episodes.reward[~held].mean())
-    assert np.mean(gaps) == pytest.approx(0, abs=0.012)
-    assert np.std(gaps) == pytest.approx(0.05, rel=0.2)
+    assert np.mean(gaps) == pytest.approx(0, abs=0.015)
+    assert np.std(gaps) == pytest.approx(0.5 * (1 / 80 + 1 / 320) ** 0.5, rel=0.2)
 
 
 def test_thin_states_are_left_as_logged(table, better):
@@ -183,8 +220,8 @@ def test_the_certificate_is_of_held_out_episodes(table, monkeypatch):
 
     monkeypatch.setattr("jaxoff.workflows.improve.driver.certify", spy)
     lower, upper = jo.improve(table, 1, return_range=(0, 2)).report.certified
-    assert 0.75 < lower < 1.1 < upper < 1.5
-    assert seen == [(4000, 4000, 3)]
+    assert 0.55 < lower < 1.1 < upper < 1.7
+    assert seen == [(1600, 1600, 3)]
     assert jo.improve(table, 1, return_range=(0, 2), independent=False).report.certified is None
 
 
@@ -204,11 +241,12 @@ def test_bad_input_is_named(size, options, message):
         jo.improve(offers(size), **{"discount": 0.95} | options)
 
 
+@pytest.mark.slow
 def test_a_study_gets_the_same_advice_as_a_log(x64):
     mdp, behavior = jo.envs.chain(3), np.array([[0.5, 0.5], [0.2, 0.8], [0.7, 0.3]])
     episodes = jo.sample_episodes(jax.random.key(0), mdp, behavior, 60, capacity=1024)
     episodes = jax.tree.map(np.asarray, episodes)
-    counts, role = jo.count(episodes, capacity=36), advice.roles(60)
+    counts = jo.count(episodes, capacity=36)
     batch = np.stack([episodes.reward, np.random.default_rng(0).random(1024) * episodes.mask])
 
     def run(reward):
@@ -219,7 +257,7 @@ def test_a_study_gets_the_same_advice_as_a_log(x64):
     outcomes = jax.jit(jax.vmap(run))(batch)
     for i, reward in enumerate(batch):
         log = jo.logs.read(dataclasses.replace(episodes, reward=reward))
-        _, found, tested = advised(log, role, np.arange(60), mdp.available, Settings(0.9), 0.95)
+        found, tested = advice_on(log, np.arange(60), 0.9)
         assert found.recommended == (i == 0)
         expected = tested.interval(NAME if found.recommended else "logged")
         ours = [x[i] for x in (outcomes.value, *outcomes.interval)]
@@ -239,6 +277,6 @@ def test_episodes_that_differ_only_in_their_probability_are_split_in_any_order_a
             "reward": [1] * 200,
         }
         log = jo.logs.read(table | {"behavior_probability": column}, ends="terminated")
-        return sorted(column[split(log.episodes, 0)[0] == advice.HELD_OUT])
+        return sorted(column[advice.held_out(shuffled(log.episodes, 0))])
 
     assert held_out(probability) == held_out(np.sort(probability))
