@@ -1,6 +1,8 @@
 """Examines an analysis: refits it with more in the state, and tests what each model assumes."""
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -14,14 +16,25 @@ from jaxoff.estimators.transitions import sample_mean
 from jaxoff.importance.residuals import Backup, Residuals, within_horizon
 from jaxoff.intervals.analysis import Analysis, step_discount
 from jaxoff.intervals.clusters import locate
-from jaxoff.intervals.fit import Fit
+from jaxoff.intervals.fit import Fit, for_each
 from jaxoff.intervals.problem import Problem
-from jaxoff.runtime import Array, concrete, divide, fetched, kernel, lookup, namespace, rounding
+from jaxoff.runtime import (
+    Array,
+    concrete,
+    divide,
+    fetched,
+    in_parallel,
+    kernel,
+    lookup,
+    namespace,
+    rounding,
+)
 from jaxoff.verdicts import contexts, scores
 from jaxoff.verdicts.contexts import Contexts, Timeline, grouped
 from jaxoff.verdicts.opinion import Opinion
 from jaxoff.verdicts.scores import Cells, Terms
 
+_LONG = 2**14
 Scores = dict[str, Float[Array, " _K"]]
 
 
@@ -57,10 +70,8 @@ class Examination:
         index, dtype = grouped(0 * steps.pair, steps.pair, problem.steps.visits.size), problem.dtype
         every, counted = (Cells.of(index, x, dtype) for x in (steps.episodes.mask, steps.counted))
         period = (4 * xp.log2(steps.step + 1)).astype(np.int32)
-        found = {
-            "step": self._learnt(every, [period]),
-            "previous_state": self._learnt(every, self._past(1)),
-        }
+        pasts = {"step": [period], "previous_state": self._past(1)}
+        tests = {name: functools.partial(self._learnt, every, x) for name, x in pasts.items()}
         placed, effects = locate(steps.episodes, self.data.cell, problem), []
         for each in self.policies:
             point, paid = each.fit.point, placed.reward - lookup(problem.bins.mean, placed.bin)
@@ -69,12 +80,20 @@ class Examination:
             # Another estimator may be biased on purpose, which says nothing against the state.
             plain = problem.settings.estimator is sample_mean
             effects.append(effect * lookup(per_weight, steps.pair) if plain else None)
-        for name in self.policies[0].weights:
-            found[name + "_gap"] = self._scored([
-                scores.gap(counted, x.weights[name], x.residuals.error, effect)
-                for x, effect in zip(self.policies, effects, strict=True)
-            ])  # fmt: skip
-        return {name: x * self.enough for name, x in found.items()}
+
+        def gaps(name: str) -> Float[Array, " K"]:
+            both = zip(self.policies, effects, strict=True)
+            return self._scored(
+                [scores.gap(counted, x.weights[name], x.residuals.error, y) for x, y in both]
+            )
+
+        tests |= {f"{x}_gap": functools.partial(gaps, x) for x in self.policies[0].weights}
+        found = (
+            in_parallel(operator.call, tests.values())
+            if _is_long(steps)
+            else map(operator.call, tests.values())
+        )
+        return {name: x * self.enough for name, x in zip(tests, found, strict=True)}
 
     def of_behavior(self) -> Float[Array, ""]:
         """Test whether the logged frequencies earn in the model what the logger's choices did."""
@@ -126,8 +145,14 @@ def examine(data: Tallied, analysis: Analysis) -> Examination:
     steps = contexts.timeline(with_known_rewards(data.episodes, problem), problem)
     timed = contexts.by_step(steps)
     models = {"step": timed, "history": contexts.by_history(steps, timed)}
-    policies = [_weighed(steps, models, problem, fit) for fit in analysis.fits]
+    weighed = functools.partial(_weighed, steps, models, problem)
+    policies = (in_parallel if _is_long(steps) else for_each)(weighed, analysis.fits)
     return Examination(data, problem, steps, models, policies, *scores.units(steps))
+
+
+def _is_long(steps: Timeline) -> bool:
+    """Tell whether work on these steps repays several threads."""
+    return concrete(steps) and len(steps.step) > _LONG
 
 
 def with_known_rewards(episodes: Episodes, problem: Problem) -> Episodes:

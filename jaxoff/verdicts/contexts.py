@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Bool, Float, Int, Real
+from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.episodes import Episodes, cluster_of, pairs
 from jaxoff.importance.residuals import Residuals
@@ -46,6 +46,7 @@ class Timeline:
         counted: Whether the value from the start depends on it.
         onward: What the next step counts for: the discount, or 0 after an end or at the horizon.
         followed: Whether that next step is in the log, and counted.
+        moves: How many of each episode's steps are followed.
         law: The start distribution.
         start: The share of it that each first step stands for.
     """
@@ -57,6 +58,7 @@ class Timeline:
     counted: Bool[Array, " T"]
     onward: Float[Array, " T"]
     followed: Bool[Array, " T"]
+    moves: Int[Array, " N"]
     law: Float[Array, " S"]
     start: Float[Array, " T"]
 
@@ -69,7 +71,7 @@ class Timeline:
 def timeline(episodes: Episodes, problem: Problem) -> Timeline:
     """Arrange some episodes. Only those that were seen to start are counted."""
     xp, settings, discount = namespace(episodes, problem), problem.settings, step_discount(problem)
-    episode, first, mask = episodes.episode, episodes.initial_state, episodes.mask
+    episode, first, mask = cast(episodes.episode, np.intp), episodes.initial_state, episodes.mask
     step = (xp.arange(len(episode), dtype=np.int32) - lookup(episodes.boundaries, episode)) * mask
     depth = np.log(_NEGLIGIBLE) / xp.log(xp.clip(discount, _NEGLIGIBLE**2, 0.999))
     counted = lookup(xp.append(first >= 0, False), episode) & (step <= depth)
@@ -79,26 +81,39 @@ def timeline(episodes: Episodes, problem: Problem) -> Timeline:
     law = divide(starts, starts.sum()) if settings.initial is None else settings.initial
     start = lookup(divide(law, starts), episodes.state * mask) * (counted & (step == 0))
     onward, followed = discount * (counted & goes_on), xp.roll(counted & (step > 0), -1)
-    return Timeline(episodes, episode, step, pairs(episodes), counted, onward, followed, law, start)
+    moves = scatter(xp.zeros(len(first) + 1, np.int32), episode, followed)[:-1]
+    pair = cast(pairs(episodes), np.intp)  # NumPy would widen it at every use as an index.
+    return Timeline(episodes, episode, step, pair, counted, onward, followed, moves, law, start)
 
 
 def grouped(first: Int[Array, " T"], second: Int[Array, " T"], size: int) -> Int[Array, " T"]:
     """Give the steps that agree in two keys the same number, below T. `second` is below `size`."""
     order = sort_order([first, second], [len(first), size])
     heads = run_heads(run_starts(lookup(first, order), lookup(second, order)))
-    return scatter(heads, order, heads, "set")
+    return cast(scatter(heads, order, heads, "set"), np.intp)
 
 
 def totals(x: Array, group: Int[Array, " T"], dtype: np.dtype) -> Float[Array, " T"]:
-    """Give each step the sum of `x` over its group, which is numbered below 2 T."""
-    return lookup(scatter(namespace(x, group).zeros(2 * len(group), dtype), group, x), group)
+    """Give each step the sum of `x` over its group, which is numbered below T."""
+    return lookup(scatter(namespace(x, group).zeros(len(group), dtype), group, x), group)
 
 
 class Contexts(NamedTuple):
-    """Each step's context, and its cell, which is the context with the action."""
+    """The steps, grouped by a richer state.
+
+    Attributes:
+        context: Each step's context.
+        cell: Its context and action.
+        sizes: The counted steps of its context, and of its cell.
+        followers: The steps of its cell that are followed.
+        carry: The factor by which its weight passes on to the next step.
+    """
 
     context: Int[Array, " T"]
     cell: Int[Array, " T"]
+    sizes: Float[Array, "2 T"]
+    followers: Float[Array, " T"]
+    carry: Float[Array, " T"]
 
 
 def by_step(steps: Timeline) -> Contexts:
@@ -117,8 +132,13 @@ def by_history(steps: Timeline, timed: Contexts) -> Contexts:
 
 
 def _with_actions(steps: Timeline, context: Int[Array, " T"]) -> Contexts:
-    size = steps.episodes.num_actions
-    return Contexts(context, grouped(context, steps.pair % size, size))
+    """An episode that is cut off hands its weight on to its cell's others, as in Kaplan-Meier."""
+    size, dtype = steps.episodes.num_actions, steps.onward.dtype
+    cell = grouped(context, steps.pair % size, size)
+    sizes = namespace(steps).stack([totals(steps.counted, x, dtype) for x in (context, cell)])
+    followers = totals(steps.followed, cell, dtype)
+    carry = steps.followed * divide(totals(steps.onward, cell, dtype), followers)
+    return Contexts(context, cell, sizes, followers, carry)
 
 
 def refitted(
@@ -126,18 +146,18 @@ def refitted(
 ) -> tuple[Opinion, Float[Array, " T"]]:
     """Estimate a policy's value in the model of these contexts. Also return each step's weight.
 
-    An episode that is cut off hands its weight on to the others in its cell, as in Kaplan and
-    Meier's estimator. Where the policy acts as logged, the steps of a context count alike.
+    Where the policy acts as logged, all the steps of a context count alike.
     """
-    xp, (context, cell) = namespace(steps, contexts, target, residuals), contexts
+    xp, (context, cell, sizes, followers, carry) = (
+        namespace(steps, contexts, target, residuals),
+        contexts,
+    )
     dtype, episodes, following = residuals.error.dtype, steps.episodes, xp.roll(context, -1)
-    logged = lookup(target.logged, steps.pair // episodes.num_actions)
-    alike = xp.where(logged, context, cell + len(cell))
-    size = totals(steps.counted, alike, dtype)
-    share = xp.where(logged, 1, lookup(target.probabilities.ravel(), steps.pair))
+    logged = lookup(xp.repeat(target.logged, episodes.num_actions), steps.pair)
+    # Each cell's number lies within its context's range, so the two kinds cannot clash.
+    alike, size = xp.where(logged, context, cell), xp.where(logged, *sizes)
+    share = lookup(xp.where(target.logged[:, None], 1, target.probabilities).ravel(), steps.pair)
     share = divide(share, size).astype(dtype) * steps.counted
-    followers = totals(steps.followed, cell, dtype)
-    carry = steps.followed * divide(totals(steps.onward, cell, dtype), followers)
 
     nothing, error = xp.zeros(len(cell), dtype), residuals.error + logged * residuals.advantage
     mass = _passed(steps, scatter(nothing, context, steps.start), context, following, share * carry)
@@ -178,7 +198,7 @@ def products(steps: Timeline, ratio: Float[Array, " T"]) -> Float[Array, " T"]:
     return _passed(steps, steps.start, own, xp.roll(own, -1), gain) * ratio
 
 
-def _per_episode(steps: Timeline, x: Real[Array, " T"]) -> Real[Array, " N"]:
+def _per_episode(steps: Timeline, x: Float[Array, " T"]) -> Float[Array, " N"]:
     nothing = namespace(steps, x).zeros(steps.episodes.num_episodes + 1, x.dtype)
     return scatter(nothing, steps.episode, x)[:-1]
 
@@ -194,7 +214,7 @@ def _passed(
 ) -> Float[Array, " T"]:
     """Add `gain * x[source]` to `x[sink]` for each step that is followed, in order of time."""
     xp, first = namespace(steps, x, source, sink, gain), steps.episodes.boundaries[:-1]
-    moves = _per_episode(steps, cast(steps.followed, np.int32))
+    moves = steps.moves
     if xp is np:
         x, order = x.copy(), np.argsort(-moves, kind="stable")
         first, going = first[order], len(moves) - np.bincount(moves).cumsum()[:-1]

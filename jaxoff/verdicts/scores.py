@@ -58,7 +58,7 @@ class Cells:
     """Groups of steps within which a model takes all errors to be alike.
 
     Attributes:
-        index: Each step's cell, numbered below 2 T.
+        index: Each step's cell, numbered below T.
         used: The steps that take part.
         size: How many of those each step's cell has.
     """
@@ -136,7 +136,7 @@ def learnt(
         # Contexts that share a key by chance cost some power, but not the test's level.
         mixed = (cast(context, np.uint32) * _GOLDEN >> 8) + cast(cells.index, np.uint32)
         guess = xp.zeros_like(error)
-        for key in (context % (2 * size), cast(mixed % np.uint32(2 * size), np.int32)):
+        for key in (cast(context % size, np.intp), cast(mixed % np.uint32(size), np.intp)):
             # The mean for a cell and a context shrinks to the context's.
             total, count = totals(residual, key, dtype), totals(first.used, key, dtype)
             guess = (total + _PRIOR_STEPS * guess) / (count + _PRIOR_STEPS)
