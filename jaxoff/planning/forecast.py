@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.intervals.corrections import student_quantile
+from jaxoff.intervals.corrections import normal_quantile, student_quantile
 from jaxoff.intervals.fit import Fit, misses, nothing_like, pair_variances, sample_sizes
 from jaxoff.intervals.missing import Misses, num_returns
 from jaxoff.intervals.problem import Problem
@@ -141,9 +141,9 @@ def forecast(problem: Problem, fit: Fit, wanted: float, confidence: float) -> Fo
     variance = np.maximum((freedom * own + (fit.noise * uses) ** 2) / (freedom + 1), missed)
     shown = np.where(freedom > 0, np.minimum(divide(own, variance), 1), 1)
     untried = (counts.visits == 0) & problem.layout.available & counts.visits.any(1, keepdims=True)
-    zero = np.float64(0)
+    zero, avoided = np.float64(0), fit.rare.avoided(fit.unseen.sum(), normal_quantile(confidence))
     return Forecast(
-        variance, shown, start, uses * np.ptp(fit.plausible.returns), effects,
+        variance, shown, start, avoided * uses * np.ptp(fit.plausible.returns), effects,
         untried=untried, length=uses.sum(), skew=zero,
         held=0 * uses, starts=zero, clusters=zero, cluster_size=zero + 1,
         wanted=np.float64(wanted), confidence=confidence,

@@ -132,10 +132,14 @@ class Question:
 
     def alternative(self, name: str) -> Interval:
         """Return its interval. A model that stands may fill in what it cannot follow."""
-        own = self.opinion(name)
-        if name != "per_decision":  # That one has no model.
-            own = dataclasses.replace(own, beyond=own.beyond * self.verdict.tests.refuted)
-        return self._discounted(self._interval(own))
+        own, xp = self.opinion(name), namespace(self.verdict)
+        if name == "per_decision":  # That one has no model.
+            return self._discounted(self._interval(own))
+        found = self._interval(
+            dataclasses.replace(own, beyond=own.beyond * self.verdict.tests.refuted)
+        )
+        filled = self.model.stderr * xp.minimum(own.beyond, 1)
+        return self._discounted(dataclasses.replace(found, stderr=xp.maximum(found.stderr, filled)))
 
     def confounded(self, outcomes: Outcomes, strength: ArrayLike, side: int) -> Float[Array, ""]:
         """Return the lower end for `side` -1, or the upper for 1, under hidden confounding."""

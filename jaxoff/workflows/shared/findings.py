@@ -1,5 +1,6 @@
 """Turns a fitted policy into a report: its figures in the log's labels, with checks and notes."""
 
+import dataclasses
 import math
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +12,7 @@ from jaxoff.intervals.fit import Fit, pair_variances, stepwise_variance
 from jaxoff.intervals.problem import Problem
 from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
-from jaxoff.verdicts.verdict import BASES, Question
+from jaxoff.verdicts.verdict import BASES, NONE, Question
 from jaxoff.workflows.shared import diagnostics, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment
 from jaxoff.workflows.shared.certify import Certificate
@@ -33,17 +34,18 @@ def reports(
 ) -> dict[str, Report]:
     """Return the report of each policy, given what `certify` made of it.
 
-    The gains, and with them the verdict, may come from an assessment of more data.
+    The gain, and with it the verdict, may come from a cross-validated assessment of more data.
     """
     log, analysis, tests = assessment.log, assessment.analysis, assessment.verdict.tests
-    problem, episodes, paired = analysis.problem, log.episodes, gains or assessment
+    problem, episodes = analysis.problem, log.episodes
     behavior = Quantity.of(assessment.interval(LOGGED)) if assessment.behavior_ends else None
     calibration, curves = diagnostics.calibration(assessment), _curves(assessment)
 
     def report(name: str, certificate: Certificate) -> Report:
         fit, value = assessment.fit(name), assessment.question(name)
-        gain = paired.question(name, LOGGED) if paired.behavior_ends else None
-        basis = BASES[(gain if gains and gain else value).basis()]
+        gain = None if behavior is None else assessment.question(name, LOGGED)
+        tested = gains.question(name, LOGGED) if gains else gain
+        basis = BASES[(tested if gains and tested else value).basis()]
         found = value.withheld() if basis == "none" else value.answer()
         if tests.refuted and certificate.interval is not None:
             certificate = Certificate(None, (_UNCERTIFIED,), {})
@@ -57,7 +59,7 @@ def reports(
         )
         return Report(
             **vars(Quantity.of(found)),
-            **_of_gain(paired, gain),
+            **_of_gain(gains or assessment, tested, gain),
             basis=basis,
             verdict=notes.on_verdict(assessment, basis),
             model=Quantity.of(value.model),
@@ -97,14 +99,18 @@ def reports(
     return {name: report(name, certificate) for name, certificate in certificates.items()}
 
 
-def _of_gain(assessment: Assessment, gain: Question | None) -> dict[str, Any]:
-    """Return the fields of a report that describe its gain."""
-    asked = gain is not None and assessment.options.confounding is not None
-    return {
-        "gain": gain and Quantity.of(gain.answer()),
-        "confounded_gain": gain and confounded(assessment, gain),
-        "erasing_confounding": _erasing(assessment, gain) if gain and asked else None,
-    }
+def _of_gain(assessment: Assessment, gain: Question | None, own: Question | None) -> dict[str, Any]:
+    """Return the fields that describe a `gain`, which the report's `own` data may bound above."""
+    if gain is None or own is None:
+        return dict.fromkeys(("gain", "confounded_gain", "erasing_confounding"))
+    found = gain.answer()
+    if own is not gain and gain.basis() != NONE:
+        found = dataclasses.replace(
+            found, upper=np.clip(own.answer().upper, found.value, found.upper)
+        )
+    ends = confounded(assessment, gain)
+    erasing = None if ends is None else _erasing(assessment, gain)
+    return {"gain": Quantity.of(found), "confounded_gain": ends, "erasing_confounding": erasing}
 
 
 def confounded(assessment: Assessment, question: Question) -> tuple[float, float] | None:
