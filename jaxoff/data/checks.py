@@ -39,8 +39,17 @@ def without_tangent(x: Array) -> Array:
     return x if concrete(x) else jax.lax.stop_gradient(x)
 
 
+def unmasked(name: str, x: ArrayLike) -> ArrayLike:
+    """Refuse a masked array's missing values, under which lie arbitrary numbers."""
+    if not isinstance(x, np.ma.MaskedArray):
+        return x
+    require(~np.ma.getmaskarray(x), entry(name, x) + " is missing")
+    return x.data
+
+
 def numeric(name: str, x: ArrayLike, *shapes: tuple[int, ...]) -> Array:
     """Convert to an array of real numbers that has one of `shapes`, if any are given."""
+    x = unmasked(name, x)
     try:
         array = as_array(x)
     except ValueError as error:

@@ -1,18 +1,19 @@
 """Counts [T, B] rollouts of environments that reset themselves, also inside `jit` and `scan`."""
 
 import dataclasses
+import enum
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 
-from jaxoff.data import checks
+from jaxoff.data import checks, rollout_checks
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.data.tally import count_steps
-from jaxoff.runtime import Array, ArrayLike, cast, namespace, promoting
+from jaxoff.runtime import Array, ArrayLike, cast, concrete, namespace, promoting
 
-Autoreset: TypeAlias = Literal["same_step", "next_step"]
+Autoreset: TypeAlias = Literal["same_step", "next_step"] | enum.Enum
 
 
 class Links(NamedTuple):
@@ -32,7 +33,6 @@ def link(
     autoreset: Autoreset,
 ) -> Links:
     """Work out what follows each row, never taking a successor from another episode."""
-    checks.one_of("autoreset", autoreset, "same_step", "next_step")
     xp = namespace(state, ended, last_state, final_state, fresh)
     fresh = checks.mask("fresh", fresh, state.shape[1:] if np.ndim(fresh) else ())
     fresh = xp.broadcast_to(fresh, state.shape[1:])
@@ -42,13 +42,42 @@ def link(
 
     bottom = xp.full(state.shape[1:], -1, np.int32) if last_state is None else last_state
     following = xp.concatenate([state[1:], bottom[None]])
-    if autoreset == "same_step":
+    if _mode(autoreset) == "same_step":
         next_state = xp.where(ended, -1 if final_state is None else final_state, following)
         return Links(next_state, after(ended, fresh), xp.ones_like(ended))
     if final_state is not None:
         raise ValueError("with autoreset='next_step' the row after an end shows the final state")
     resetting = after(ended, xp.zeros_like(fresh))
     return Links(following, after(resetting, fresh), ~after(ended, ~fresh))
+
+
+def _mode(autoreset: Autoreset) -> str:
+    """Read a mode, which may be Gymnasium's `AutoresetMode`."""
+    name = autoreset.name.lower() if isinstance(autoreset, enum.Enum) else autoreset
+    checks.one_of("autoreset", name, "same_step", "next_step")
+    return name
+
+
+def check_rollout(
+    state: Int[Array, " T *B"],
+    action: Int[Array, " T *B"],
+    reward: Float[Array, " T *B"],
+    terminated: Bool[Array, " T *B"],
+    ended: Bool[Array, " T *B"],
+    links: Links,
+    autoreset: Autoreset,
+) -> Bool[Array, ""]:
+    """Refuse transposed arrays and the wrong mode. Of traced ones, only reset rows are checked."""
+    arrays = state, action, reward, terminated, ended
+    if concrete(arrays, links):
+        state, action, reward, terminated, ended = map(np.asarray, arrays)
+        rollout_checks.check_axes(state, action, ended & ~terminated, ended)
+        if _mode(autoreset) == "same_step":
+            fresh = np.asarray(links.first)[0]
+            rollout_checks.check_first_rows(state, reward, terminated, ended, fresh)
+    if _mode(autoreset) == "same_step":
+        return np.True_
+    return rollout_checks.check_resets(links.real, reward, ended)
 
 
 @promoting
@@ -66,6 +95,7 @@ def count_rollout(
     final_state: ArrayLike = None,
     fresh: ArrayLike = False,
     capacity: int | None = None,
+    check: bool = True,
 ) -> Counts:
     """Tally T steps of B environments. A step whose successor does not show is censored.
 
@@ -82,11 +112,13 @@ def count_rollout(
         num_actions: A, likewise.
         autoreset: "same_step" if the row after an end is the next episode's first, as in gymnax.
             "next_step" if that row only resets, as in Gymnasium's vector environments; it is left
-            out, and so is row 0, which might be one, unless `fresh`.
+            out, and so is row 0, which might be one, unless `fresh`. Gymnasium's `AutoresetMode`
+            serves too.
         last_state: [B] states after the last row, as the environments returned them.
         final_state: [T, B] states that ending steps led to; other rows are ignored.
         fresh: Whether row 0 starts an episode, for all environments or for each.
         capacity: As in `jo.count`.
+        check: Refuse arrays that seem to be [B, T], or to have the other kind of `autoreset`.
 
     >>> state, end = np.array([[0], [1], [0]]), np.array([[False], [True], [False]])
     >>> counts = jo.logs.count_rollout(
@@ -102,6 +134,7 @@ def count_rollout(
     terminated = checks.mask("terminated", terminated, shape)
     ended = terminated | checks.mask("truncated", truncated, shape)
     reward = checks.numeric("reward", reward, shape)
+    reward = cast(reward, checks.float_dtype(reward))
     state, valid = _indices("state", state, shape, sizes[0], checks.finite("reward", reward))
     action, valid = _indices("action", action, shape, sizes[1], valid)
     if last_state is not None:
@@ -112,10 +145,12 @@ def count_rollout(
         final_state, valid = _indices("final_state", final_state, shape, sizes[0], valid)
 
     links = link(state, ended, last_state, final_state, fresh, autoreset)
+    if check:
+        valid &= check_rollout(state, action, reward, terminated, ended, links, autoreset)
     steps = Episodes(  # Tallying needs no boundaries, so each step stands alone.
         state=state.ravel(),
         action=action.ravel(),
-        reward=cast(reward, checks.float_dtype(reward)).ravel(),
+        reward=reward.ravel(),
         next_state=links.next_state.ravel(),
         terminated=terminated.ravel(),
         stopped=np.zeros(state.size, bool),

@@ -1,18 +1,36 @@
 """Makes logs of other libraries' datasets and buffers, without importing those libraries."""
 
-import dataclasses
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, Literal
 
 import jax
 import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.rollouts import Autoreset, link, rollout_shape
-from jaxoff.logs.assembly import Ends, RawRows, assemble
-from jaxoff.logs.labels import Coded, coded, components, leaves_of
-from jaxoff.logs.log import Log
+from jaxoff.data.rollouts import Autoreset, check_rollout, link, rollout_shape
+from jaxoff.logs.assembly import from_steps
+from jaxoff.logs.audit.buffers import (
+    after_terminals,
+    check_final_states,
+    check_sequence,
+    check_terminal_runs,
+)
+from jaxoff.logs.audit.flags import check_flags
+from jaxoff.logs.labels import Coded
+from jaxoff.logs.layouts import as_steps
+from jaxoff.logs.log import Log, Origin
+from jaxoff.logs.observations import (
+    Components,
+    at_ends,
+    coded,
+    components,
+    end_to_end,
+    finite_numbers,
+    is_ragged,
+    named_columns,
+)
+from jaxoff.logs.rows import RawRows, numbered
 from jaxoff.runtime import ArrayLike
 
 _BUFFER_ROLES = ("state", "action", "reward", "terminated", "truncated")
@@ -24,34 +42,53 @@ def from_arrays(
     actions: ArrayLike,
     rewards: ArrayLike,
     terminals: ArrayLike,
-    timeouts: ArrayLike,
+    timeouts: ArrayLike = None,
     *,
     behavior_probability: ArrayLike = None,
+    terminal_runs: Literal["first", "episodes"] | None = None,
+    check: bool = True,
 ) -> Log:
     """Read episodes that lie end to end in flat arrays, as in D4RL and d3rlpy.
 
     The observation after an end belongs to another episode, so a step that timed out is censored.
     An observation or action of several numbers becomes a tuple.
 
+    Args:
+        observations: [T], with further axes or as a tree of such arrays.
+        actions: Likewise.
+        rewards: [T].
+        terminals: [T].
+        timeouts: [T]; by default there are none.
+        behavior_probability: [T].
+        terminal_runs: What several terminals in a row mean. "first" ends the episode at the first
+            and leaves the rest out, up to the timeout if timeouts close such runs, as in AntMaze.
+            "episodes" takes each for an episode of one step, which is the default if they look so.
+        check: Refuse terminals and timeouts that seem to be swapped.
+
     >>> jo.logs.from_arrays([0, 1, 0], [0, 0, 1], [0.0, 1.0, 0.5], [0, 1, 0], [0, 0, 1])
     Log(2 episodes, 3 steps, 2 states, 2 actions)
     """
-    named = {"rewards": rewards, "terminals": terminals, "timeouts": timeouts}
-    named["behavior_probability"] = behavior_probability
-    flat = {name: _squeezed(x) for name, x in named.items() if x is not None}
-    shape = checks.numeric("rewards", flat["rewards"]).shape
+    checks.one_of("terminal_runs", terminal_runs, "first", "episodes", None)
+    shape = checks.numeric("rewards", _squeezed(rewards)).shape
     if len(shape) != 1:
         raise ValueError(f"rewards has shape {shape}; for [T, B] arrays use jo.logs.from_rollout")
-    return from_rollout(
-        components("observations", observations, shape),
-        components("actions", actions, shape),
-        _numbers("rewards", flat["rewards"], shape),
-        checks.mask("terminals", flat["terminals"], shape),
-        checks.mask("timeouts", flat.get("timeouts"), shape),
-        autoreset="same_step",
-        fresh=True,
-        behavior_probability=flat.get("behavior_probability"),
+    parts = components("observations", observations, shape), components("actions", actions, shape)
+    reward = finite_numbers("rewards", _squeezed(rewards), shape)
+    ended = checks.mask("terminals", _squeezed(terminals), shape)
+    cut = ended & False if timeouts is None else checks.mask("timeouts", _squeezed(timeouts), shape)
+    probability = None if behavior_probability is None else _squeezed(behavior_probability)
+    rows = _rollout_rows(
+        *parts, reward, ended, cut, "same_step", None, None, True, probability, False
     )
+    if terminal_runs is None:
+        check_terminal_runs(rows.state.codes, reward, ended, cut)
+    elif terminal_runs == "first":
+        again = after_terminals(ended, cut)
+        if (again & cut).any():
+            played = rows.changed(episode=numbered(np.append(True, cut[:-1])))
+            again = played.since(np.roll(ended, 1) & ~played.first)
+        rows = rows.without(again, "rows after their episode's termination")
+    return _log(rows, *parts, check)
 
 
 def from_rollout(
@@ -66,11 +103,13 @@ def from_rollout(
     final_state: ArrayLike = None,
     fresh: ArrayLike = False,
     behavior_probability: ArrayLike = None,
+    check: bool = True,
 ) -> Log:
     """Read [T, B] rollouts of environments that reset themselves, as gymnax's do.
 
     The arguments are those of `count_rollout`, but states and actions may be any labels, arrays
-    with further axes, or trees of such arrays.
+    with further axes, or trees of such arrays. `final_state` may be a list of each step's
+    `info.get("final_obs")` from Gymnasium. `check` also refuses flags that seem to be swapped.
 
     >>> state, end = np.array([[0], [1], [0]]), np.array([[False], [True], [False]])
     >>> log = jo.logs.from_rollout(state, 0 * state, 1.0 * end, end, end, autoreset="same_step")
@@ -78,73 +117,87 @@ def from_rollout(
     [-1, 0]
     """
     shape = rollout_shape("reward", np.shape(reward))
-    terminated = checks.mask("terminated", terminated, shape)
-    ended = terminated | checks.mask("truncated", truncated, shape)
+    parts = components("state", state, shape), components("action", action, shape)
+    rows = _rollout_rows(
+        *parts, finite_numbers("reward", reward, shape),
+        checks.mask("terminated", terminated, shape), checks.mask("truncated", truncated, shape),
+        autoreset, last_state, final_state, fresh, behavior_probability, check,
+    )  # fmt: skip
+    return _log(rows, *parts, check)
+
+
+def _rollout_rows(
+    state: Components,
+    action: Components,
+    reward: Float[np.ndarray, " T *B"],
+    terminated: Bool[np.ndarray, " T *B"],
+    truncated: Bool[np.ndarray, " T *B"],
+    autoreset: Autoreset,
+    last_state: Any,
+    final_state: Any,
+    fresh: ArrayLike,
+    probability: ArrayLike,
+    check: bool,
+) -> RawRows:
+    """Return each environment's steps, one after the other, without the rows that only reset."""
+    shape, ended = rollout_shape("reward", reward.shape), terminated | truncated
     codes, labels = _rollout_states(state, last_state, final_state, ended)
-    links = link(codes[0], ended, codes[1], codes[2], fresh, autoreset)
-    if final_state is not None and len(shape) == 2:
-        _check_axes(state, final_state, ended)
-    # Each environment's steps, one after the other, without the rows that only reset.
+    links, actions = (
+        link(codes[0], ended, codes[1], codes[2], fresh, autoreset),
+        coded("action", action),
+    )
+    if check:
+        check_rollout(
+            codes[0], actions.codes.reshape(shape), reward, terminated, ended, links, autoreset
+        )
+        if final_state is not None and len(shape) == 2 and not is_ragged(final_state):
+            check_final_states(state, final_state, ended)
     index = np.arange(ended.size).reshape(shape).T[links.real.T]
     if not len(index):
         raise ValueError("the rollout has no row that is known to be a step")
-    first = links.first.ravel()[index]
-    heads = first | np.append(True, np.diff(index % ended[0].size) != 0)
+    first, resets = links.first.ravel()[index], ended.size - len(index)
 
     def error(role: str, row: int, message: str) -> ValueError:
-        at = ", ".join(map(str, np.unravel_index(index[row], shape)))
-        return ValueError(f"{role}[{at}]: {message}")
+        return ValueError(f"{role}[{', '.join(map(str, np.unravel_index(row, shape)))}]: {message}")
 
-    actions, probability = coded("action", components("action", action, shape)), None
-    if behavior_probability is not None:
-        probability = _numbers("behavior_probability", behavior_probability, shape).ravel()[index]
-    rows = RawRows(
+    if probability is not None:
+        probability = finite_numbers("behavior_probability", probability, shape).ravel()[index]
+    return RawRows(
         error,
-        episode=Coded(heads.cumsum() - 1, range(heads.sum())),
+        episode=numbered(first | np.append(True, np.diff(index % ended[0].size) != 0)),
         state=Coded(codes[0].ravel()[index], labels),
         action=Coded(actions.codes[index], actions.labels),
-        reward=_numbers("reward", reward, shape).ravel()[index],
+        reward=reward.ravel()[index],
         next_state=Coded(links.next_state.ravel()[index], labels),
         terminated=terminated.ravel()[index],
+        truncated=truncated.ravel()[index],
         behavior_probability=probability,
         joined=~first,
+        origin=index,
+        unused={"rows that only reset an environment, or might": resets} if resets else {},
     )
-    resets = ended.size - len(index)
-    unused = {"rows that only reset an environment, or might": resets} if resets else {}
-    return dataclasses.replace(assemble(rows), unused=unused)
 
 
-def _check_axes(state: Any, final_state: Any, ended: Bool[np.ndarray, " T *B"]) -> None:
-    """Refuse [B, T] arrays. gymnax's final observation is the next one wherever nothing ends."""
-    now, then = (components("state", x, ended.shape) for x in (state, final_state))
-
-    def leads_on(axes: tuple[int, int]) -> np.ndarray:
-        parts = zip(now, then, strict=True)
-        same = [a.transpose(axes)[1:] == b.transpose(axes)[:-1] for a, b in parts]
-        return np.all(same, axis=0)[~ended.transpose(axes)[:-1]]
-
-    across = leads_on((1, 0))
-    if across.size >= 100 and across.all() and not leads_on((0, 1)).all():
-        raise ValueError("the steps run along the second axis; transpose the arrays to [T, B]")
+def _log(rows: RawRows, state: Components, action: Components, check: bool) -> Log:
+    rows = as_steps(rows, "error")
+    if check:
+        check_flags(rows, "pass check=False")
+    origin = Origin(state[0].size, rows.origin)
+    return from_steps(rows, None).described(named_columns(state, action), origin)
 
 
 def _rollout_states(
-    state: Any, last_state: Any, final_state: Any, ended: Bool[np.ndarray, " T *B"]
+    state: Components, last_state: Any, final_state: Any, ended: Bool[np.ndarray, " T *B"]
 ) -> tuple[list[Any], Any]:
     """Code the three kinds of observation together, each in its own shape."""
-    groups: dict[str, list[np.ndarray]] = {"state": components("state", state, ended.shape)}
+    groups: dict[str, list[np.ndarray]] = {"state": state}
     if last_state is not None:
         groups["last_state"] = components("last_state", last_state, ended.shape[1:])
-    if final_state is not None:
-        groups["final_state"] = [
-            x[ended] for x in components("final_state", final_state, ended.shape)
-        ]
+    if final_state is not None and ended.any():
+        groups["final_state"] = at_ends("final_state", final_state, ended)
     if len({len(group) for group in groups.values()}) > 1:
         raise ValueError(f"{' and '.join(groups)} differ in the shape of one observation")
-    joined = [
-        np.concatenate([x.ravel() for x in parts]) for parts in zip(*groups.values(), strict=True)
-    ]
-    codes, labels = coded("state", joined)
+    codes, labels = coded("state", list(map(end_to_end, zip(*groups.values(), strict=True))))
     own, rest = codes[: ended.size].reshape(ended.shape), codes[ended.size :]
     last = final = None
     if last_state is not None:
@@ -160,6 +213,7 @@ def from_flashbax(
     *,
     autoreset: Autoreset,
     columns: Mapping[str, str | Callable[[Any], Any]] | None = None,
+    check: bool = True,
 ) -> Log:
     """Read the written part of a flashbax trajectory or flat buffer, oldest row first.
 
@@ -171,6 +225,8 @@ def from_flashbax(
         columns: For the roles `state`, `action`, `reward`, `terminated`, `truncated`, and
             optionally `final_state` and `behavior_probability`: the field of the experience that
             holds it, if it has another name, or a function of the experience.
+        check: As in `from_rollout`. It also refuses what may be an item buffer, whose state has
+            the same form as that of a buffer of one environment.
     """
     columns = dict(columns or {})
     if unknown := set(columns) - {*_BUFFER_ROLES, *_BUFFER_EXTRAS}:
@@ -195,7 +251,10 @@ def from_flashbax(
                 f"name the one that holds the {role} with columns={{'{role}': ...}}"
             )
         fields[role] = jax.tree.map(in_order, field)
-    return from_rollout(**fields, autoreset=autoreset)
+    log = from_rollout(**fields, autoreset=autoreset, check=check)
+    if check and fields["reward"].shape[1] == 1:
+        check_sequence(log.episodes)
+    return log
 
 
 def _field(experience: Any, name: str | Callable[[Any], Any]) -> Any:
@@ -206,62 +265,6 @@ def _field(experience: Any, name: str | Callable[[Any], Any]) -> Any:
     )
 
 
-def from_minari(dataset: Any, *, ends: Ends = None) -> Log:
-    """Read a Minari dataset, or any iterable of its episodes.
-
-    An episode that lacks its last observation has its last step censored. One that lacks a flag
-    was cut off, unless `ends` is "terminated".
-    """
-    episodes = list(dataset.iterate_episodes() if hasattr(dataset, "iterate_episodes") else dataset)
-    if not episodes:
-        raise ValueError("the dataset has no episodes")
-    observations, actions, rewards, terminated, truncated = zip(
-        *map(_minari_steps, episodes), strict=True
-    )
-    lengths = np.array([len(x) for x in rewards])
-    seen = np.array([len(x[0]) for x in observations])
-    episode = np.repeat(np.arange(len(episodes)), lengths)
-    step = np.arange(len(episode)) - (lengths.cumsum() - lengths)[episode]
-    place = (seen.cumsum() - seen)[episode] + step
-
-    def error(role: str, row: int, message: str) -> ValueError:
-        return ValueError(f"the dataset's {role} at step {step[row]}: {message}")
-
-    codes, labels = coded("observation", list(map(np.concatenate, zip(*observations, strict=True))))
-    following = np.where(step + 1 < seen[episode], np.roll(codes, -1)[place], -1)
-    rows = RawRows(
-        error,
-        episode=Coded(episode, [x.id for x in episodes]),
-        state=Coded(codes[place], labels),
-        action=coded("action", list(map(np.concatenate, zip(*actions, strict=True)))),
-        reward=np.concatenate(rewards),
-        next_state=Coded(following, labels),
-        terminated=np.concatenate(terminated),
-        truncated=np.concatenate(truncated),
-    )
-    return assemble(rows, ends)
-
-
-def _minari_steps(episode: Any) -> tuple[Any, ...]:
-    name, length = f"episode {episode.id}'s ", len(episode.rewards)
-    seen = len(leaves_of(episode.observations)[0])
-    if seen not in (length, length + 1) or not length:
-        raise ValueError(f"episode {episode.id} has {seen} observations for {length} steps")
-    return (
-        components(name + "observations", episode.observations, (seen,)),
-        components(name + "actions", episode.actions, (length,)),
-        _numbers(name + "rewards", episode.rewards, (length,)),
-        checks.mask(name + "terminations", episode.terminations, (length,)),
-        checks.mask(name + "truncations", episode.truncations, (length,)),
-    )
-
-
-def _numbers(name: str, x: ArrayLike, shape: tuple[int, ...]) -> Float[np.ndarray, "..."]:
-    numbers = checks.numeric(name, x, shape).astype(np.float64, copy=False)
-    checks.finite(name, numbers)
-    return numbers
-
-
 def _squeezed(x: ArrayLike) -> np.ndarray:
-    x = np.asarray(x)
+    x = np.asanyarray(x)
     return x[:, 0] if x.shape[1:] == (1,) else x

@@ -1,22 +1,35 @@
 """Converts arrays over a log's (state, action) indices back into its labels."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxoff.logs.labels import Label
-from jaxoff.logs.text import folded
+from jaxoff.logs.tables.table import folded
+
+Slots: TypeAlias = Int[np.ndarray, "_S _K"] | None
+OTHERS = "(other actions)"
+
+
+def action_label(actions: Sequence[Label], slots: Slots, state: int, action: int) -> Label:
+    """Return the label of a pair's action, in a log whose states may have their own `slots`."""
+    index = action if slots is None else slots[state, action]
+    return actions[index] if index >= 0 else OTHERS
 
 
 def labelled_policy(
-    states: Sequence[Label], actions: Sequence[Label], policy: Float[np.ndarray, "S A"]
+    states: Sequence[Label],
+    actions: Sequence[Label],
+    policy: Float[np.ndarray, "S A"],
+    slots: Slots = None,
 ) -> dict[Label, dict[Label, float]]:
     """Return `{state: {action: probability}}`, without the zeros."""
     rows: dict[Label, dict[Label, float]] = {}
     for state, action in np.argwhere(policy > 0).tolist():
-        rows.setdefault(states[state], {})[actions[action]] = float(policy[state, action])
+        label = action_label(actions, slots, state, action)
+        rows.setdefault(states[state], {})[label] = float(policy[state, action])
     return rows
 
 
@@ -45,10 +58,14 @@ def policy_rows(
 
 
 def largest_pairs(
-    states: Sequence[Label], actions: Sequence[Label], x: Float[np.ndarray, "S A"]
+    states: Sequence[Label],
+    actions: Sequence[Label],
+    x: Float[np.ndarray, "S A"],
+    slots: Slots = None,
 ) -> Iterator[tuple[tuple[Label, Label], tuple[int, int], float]]:
     """Yield the labels, indices and entries of the ten pairs with the largest positive entries."""
     positive = np.flatnonzero(x > 0)
     for pair in positive[np.argsort(-x.ravel()[positive], kind="stable")[:10]]:
         state, action = divmod(int(pair), x.shape[1])
-        yield (states[state], actions[action]), (state, action), float(x[state, action])
+        labels = states[state], action_label(actions, slots, state, action)
+        yield labels, (state, action), float(x[state, action])

@@ -3,24 +3,24 @@
 Labels are equal if they are written alike, whatever their types: 3 is "3", and neither is "03".
 """
 
+import decimal
 import re
 import unicodedata
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any, NamedTuple, Self, TypeAlias
 
-import jax
 import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
-from jaxoff.data import checks
 from jaxoff.runtime.distinct import distinct, take
 
 Label: TypeAlias = Any
 _WHOLE = re.compile(r"(0|-?[1-9][0-9]{0,38})(\.0)?")
 _NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,38})(\.[0-9]+)?(e[+-][0-9]+)?")
+_SAVETXT = re.compile(r"-?[0-9]\.[0-9]{18}e[+-][0-9]{2,3}")
 _JOINT = re.compile(r"(?<=[^\W\d_])[-_ ]+(?=[^\W\d_])")  # Between letters: 1-2 is not 12.
-_BOOLEANS = ("False", "false", "FALSE", "0"), ("True", "true", "TRUE", "1")
-MAX_COMPONENTS = 4096
+_BOOLEANS = {"False": 0, "false": 0, "FALSE": 0, "True": 1, "true": 1, "TRUE": 1}
+ABSENT = "(none)"  # Stands for what does not apply, such as the action before an episode's first.
 
 
 class Coded(NamedTuple):
@@ -30,14 +30,35 @@ class Coded(NamedTuple):
     labels: Sequence[Label]
 
 
+class Named(tuple):
+    """A label of several parts. It equals a plain tuple, and prints with the parts' names."""
+
+    names: Sequence[str]
+
+    def __new__(cls, parts: Sequence[Label], names: Sequence[str] = ()) -> Self:
+        label = super().__new__(cls, parts)
+        label.names = names
+        return label
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={x}" for name, x in zip(self.names, self, strict=True))
+
+    def __repr__(self) -> str:
+        return f"({', '.join(f'{name}={x!r}' for name, x in zip(self.names, self, strict=True))})"
+
+
 def plain(label: Label) -> Label:
     """Return a label as hashable Python data."""
     if isinstance(label, str | int):
         return label.item() if isinstance(label, np.generic) else label
     if isinstance(label, np.floating):
         return float(str(label))  # Widening float32's 0.1 would give 0.10000000149.
+    if isinstance(label, decimal.Decimal):
+        return int(label) if label == label.to_integral() else float(label)
     if isinstance(label, dict):
         label = list(label.values())
+    if isinstance(label, np.ndarray) and label.dtype.kind == "f":
+        return tuple(map(plain, label)) if label.ndim else plain(label[()])
     if hasattr(label, "tolist"):
         label = label.tolist()
     return tuple(map(plain, label)) if isinstance(label, list | tuple) else label
@@ -79,21 +100,18 @@ def _respelled(known: Sequence[Label], labels: Sequence[Label]) -> list[Label]:
         return list(zip(*parts, strict=True))
     spelled = list(map(spelling, labels))
     theirs, ours = {spelling(label): label for label in known}, set(spelled)
-    for text in ours - theirs.keys():
-        if twins := [x for x in _twins(text) if x in theirs and x not in ours]:
-            theirs[text] = theirs[twins[0]]
+    if strange := ours - theirs.keys():
+        twins = {_value(text): label for text, label in theirs.items() if text not in ours}
+        twins.pop(None, None)
+        theirs |= {text: twins[value] for text in strange if (value := _value(text)) in twins}
     return [theirs.get(text, label) for text, label in zip(spelled, labels, strict=True)]
 
 
-def _twins(text: Label) -> tuple[str, ...]:
-    if not isinstance(text, str):
-        return ()
-    words = next((group for group in _BOOLEANS if text in group), ())
-    if _NUMBER.fullmatch(point := text.replace(",", ".")):
-        whole = _WHOLE.fullmatch(point)
-        forms = (whole[1], whole[1] + ".0") if whole else (point,)
-        return *forms, forms[-1].replace(".", ","), *words
-    return words
+def _value(text: Label) -> decimal.Decimal | int | None:
+    """Return the number that a text spells, if any. One with a leading zero is a code."""
+    if isinstance(text, str) and _NUMBER.fullmatch(point := text.replace(",", ".")):
+        return decimal.Decimal(point)
+    return _BOOLEANS.get(text)
 
 
 def unite(
@@ -125,7 +143,9 @@ def _rank(label: Label) -> tuple[Any, ...]:
 
 
 def from_text(texts: Sequence[str]) -> Sequence[Label]:
-    """Return a text file's labels as numbers, if all are written as Python writes numbers."""
+    """Return a text file's labels as numbers, if all are written as Python or NumPy would."""
+    if all(map(_SAVETXT.fullmatch, texts)):
+        return list(map(float, texts))
     if all(map(_NUMBER.fullmatch, texts)):
         kind = int if all(text.lstrip("-").isdigit() for text in texts) else float
         numbers = [kind(text) for text in texts]
@@ -176,39 +196,38 @@ def renumbered(codes: Int[np.ndarray, " T"], new: Int[np.ndarray, " L"]) -> Int[
     return take(np.append(new, np.int32(-1)).astype(np.int32), codes)
 
 
-class _Components(list):
-    """An array of observations or actions, already split into one array for each number."""
+def without(column: Coded, missing: Collection[Label]) -> Coded:
+    """Turn these labels into missing values."""
+    kept = np.array([label not in missing for label in column.labels], bool)
+    codes = renumbered(column.codes, np.where(kept, kept.cumsum() - 1, -1))
+    return Coded(codes, [label for label in column.labels if label not in missing])
 
 
-def leaves_of(x: Any) -> list[np.ndarray]:
-    """Return the arrays of a tree, in which a list is an array and not a branch."""
-    if isinstance(x, _Components):
-        return x
-    return [np.asarray(y) for y in jax.tree.leaves(x, is_leaf=lambda y: isinstance(y, list))]
+def compacted(*columns: Coded) -> list[Coded]:
+    """Drop the labels that none of these columns, which share their labels, has any more."""
+    labels, used = columns[0].labels, np.zeros(len(columns[0].labels) + 1, bool)
+    for column in columns:
+        used[column.codes] = True
+    kept = [label for label, x in zip(labels, used.tolist(), strict=False) if x]
+    return [Coded(renumbered(x.codes, used[:-1].cumsum() - 1), kept) for x in columns]
 
 
-def components(name: str, x: Any, shape: tuple[int, ...]) -> _Components:
-    """Split a tree of arrays whose leading axes are `shape` into arrays of just that shape."""
-    leaves = leaves_of(x)
-    if not leaves or any(leaf.shape[: len(shape)] != shape for leaf in leaves):
-        found = ", ".join(str(leaf.shape) for leaf in leaves) or "none"
-        raise ValueError(f"{name} has shape {found}; expected one that starts with {shape}")
-    leaves = [leaf.reshape(*shape, -1) for leaf in leaves]
-    if (width := sum(leaf.shape[-1] for leaf in leaves)) > MAX_COMPONENTS:
-        raise ValueError(
-            f"{name} holds {width:,} numbers for each step, and the limit is {MAX_COMPONENTS:,}; "
-            "map them to discrete states first"
-        )
-    for leaf in leaves:
-        if leaf.dtype.kind not in "biufU":
-            raise TypeError(f"{name} must hold numbers or text, got dtype {leaf.dtype}")
-    return _Components(leaf[..., i] for leaf in leaves for i in range(leaf.shape[-1]))
+def from_list(labels: Iterable[Label]) -> Coded:
+    """Convert Python labels to indices."""
+    labels = [plain(label) for label in labels]
+    # In Python 1 == 1.0, so a dict that mixes them means one label.
+    labels = [int(x) if isinstance(x, float) and x.is_integer() else x for x in labels]
+    spelled = [spelling(label) for label in labels]
+    first = dict(zip(spelled, labels, strict=True))
+    position = {text: index for index, text in enumerate(first)}
+    return Coded(np.array([position[text] for text in spelled], np.int32), list(first.values()))
 
 
-def coded(name: str, parts: list[np.ndarray]) -> Coded:
-    """Give each step one label: a tuple, if it has several components."""
-    for x in parts:
-        if x.dtype.kind == "f":
-            message = name + "[{at}] is {value}, which cannot serve as a label"
-            checks.require(~(np.isnan(x) | beyond_precision(x)), message, x)
-    return combine([encode(x.ravel()) for x in parts])
+def to_array(labels: Sequence[Label]) -> Shaped[np.ndarray, " L *parts"]:
+    """Return labels for a user's function. Among numbers, an absent one is NaN."""
+    numbers = [np.nan if x == ABSENT else x for x in labels]
+    parts = [part for x in numbers for part in (x if isinstance(x, tuple) else [x])]
+    if all(isinstance(x, int | float) for x in parts) and len(set(map(np.shape, numbers))) == 1:
+        return np.array(numbers)
+    text = all(isinstance(x, str) for x in labels)
+    return np.array(labels, str) if text else np.fromiter(labels, object)

@@ -1,28 +1,27 @@
 """Reads a log from a file or a data frame."""
 
-import dataclasses
-import re
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from jaxtyping import Float
 
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
-from jaxoff.logs.assembly import Ends, RawRows, assemble
-from jaxoff.logs.clocks import CLOCK_NAMES, check_table_order
-from jaxoff.logs.labels import Coded, Label, combine, from_text, loosely, renumbered, spelling
-from jaxoff.logs.log import Log, from_episodes
-from jaxoff.logs.sources import is_table, open_table
-from jaxoff.logs.table import Table
-
-Columns: TypeAlias = Mapping[str, str | Sequence[str] | None]
-_REQUIRED = ("episode", "state", "action", "reward")
-_OPTIONAL = ("step", "next_state", "terminated", "truncated", "behavior_probability", "cluster")
-_LABELS = ("episode", "state", "action", "next_state", "cluster")
-ROLES = (*_REQUIRED, *_OPTIONAL, "time")
-_BLANKS = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "None", "null", "NULL", "\\N"}
-_ROUNDED_ID = re.compile(r"[1-9]([.,][0-9]+)?[eE]\+(1[1-9]|[23][0-9])")
+from jaxoff.logs import ordering, roles
+from jaxoff.logs.assembly import check_options, from_steps
+from jaxoff.logs.audit.flags import check_flags
+from jaxoff.logs.audit.tables import audit
+from jaxoff.logs.labels import Coded, combine, to_array
+from jaxoff.logs.layouts import as_steps, with_copies
+from jaxoff.logs.log import Log, Origin, from_episodes
+from jaxoff.logs.roles import Columns, Found, read_labels
+from jaxoff.logs.rows import Ends, Missing, RawRows
+from jaxoff.logs.states import States, constant
+from jaxoff.logs.tables.column import Column
+from jaxoff.logs.tables.sources import check_rows, check_source, open_table
+from jaxoff.logs.tables.table import Table
 
 
 def read(
@@ -30,22 +29,29 @@ def read(
     *,
     columns: Columns | None = None,
     ends: Ends = None,
+    missing: Missing = "error",
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Log:
     """Read and check a table with one row for each step.
 
-    It needs the columns `episode`, `state`, `action` and `reward`, and may have `step`,
-    `next_state`, `terminated`, `truncated`, `behavior_probability` and `cluster`.
+    It needs the columns `state` and `reward`, and may have `episode`, `action`, `step`,
+    `next_state`, `terminated`, `truncated`, `behavior_probability`, `cluster` and `count`. It is
+    refused if another column shows that it would be misread.
 
     Args:
-        source: The path of a CSV or Parquet file; a pandas, Polars or Arrow table; a dict of
-            columns; `Episodes`; or a `Log`, which is returned as it is.
+        source: The path of a CSV, Parquet, JSON Lines, Excel or Feather file, or of a folder or a
+            pattern of files; a pandas, Polars or Arrow table; a dict of columns; `Episodes`; or a
+            `Log`, which is returned as it is.
         columns: The source's own names, as in `{"episode": "patient", "state": ["x", "y"]}`.
-            None ignores a column. The role `time` orders rows as `step` does, but may have gaps.
+            None means that no column has the role. The role `time` orders rows as `step` does, but
+            may have gaps, and `ignore` keeps columns out of the checks. The state may have parts
+            from `binned`, `previous` and `step_number`. The reward may be a function, which gets
+            `{column: array}`.
         ends: How an episode ended if its last row has no flag: "terminated" if nothing could be
             earned after it, "truncated" if the process went on. With a `terminated` column the
             default is "truncated"; without one there is no default.
+        missing: "cut" cuts an episode off at its first missing value or gap, instead of raising.
         decimal: The decimal mark, for text in which it is ambiguous, as in 1,234.
         encoding: A text file's encoding, unless it is UTF-8 or has a byte-order mark.
 
@@ -53,150 +59,128 @@ def read(
     >>> jo.logs.read(table, ends="terminated")
     Log(2 episodes, 3 steps, 2 states, 2 actions)
     """
+    return read_log(source, ("state", "reward"), columns, ends, missing, decimal, encoding)
+
+
+def read_log(
+    source: Any,
+    required: Sequence[str],
+    columns: Columns | None = None,
+    ends: Ends = None,
+    missing: Missing = "error",
+    decimal: str | None = None,
+    encoding: str | None = None,
+) -> Log:
+    """Do what `read` does, for a table that needs only the `required` roles."""
+    check_options(ends, missing)
     if isinstance(source, Log | Episodes):
-        if columns or ends:
-            raise ValueError(f"columns and ends apply to tables, not to {type(source).__name__}")
+        if columns or ends or missing != "error":
+            kind = type(source).__name__
+            raise ValueError(f"columns, ends and missing apply to tables, not to {kind}")
         return source if isinstance(source, Log) else from_episodes(source)
     if isinstance(source, Counts):
         raise TypeError(
             "Counts do not tell which steps share an episode, as an interval needs; pass episodes, "
             "such as those of jo.logs.from_rollout, or take jo.value(jo.estimate(counts, ...), ...)"
         )
-    if not is_table(source) and not isinstance(source, Mapping):
-        raise TypeError(
-            "expected a path, a pandas, Polars or Arrow table, a dict of columns, or what an "
-            f"adapter in jo.logs returns; got {type(source).__name__}"
-        )
-    given = _given(columns)
-    names = _defaults(given) | given
-    wanted = [name for group in names.values() for name in group] + ["next_state"]
-    unstated = "step" not in given and not given.get("time")
-    wanted += CLOCK_NAMES * unstated
-    with open_table(source, "the log", wanted, decimal, encoding) as table:
-        found = _locate(table, names, given)
-        rows = _rows(table, found)
-        if unstated and rows.step is None and rows.next_state is None:
-            check_table_order(table, rows.episode.codes, [i for x in found.values() for i in x])
-        log = assemble(rows, ends)
-    own = {role: [table.header[i] for i in found[role]] for role in ("state", "action")}
-    return dataclasses.replace(log, columns=own)
+    check_source(source)
+    given, formula = roles.read_roles(columns), (columns or {}).get("reward")
+    reopen = functools.partial(
+        open_table, source, "the log", roles.wanted(given), decimal, encoding
+    )
+    with reopen() as table:
+        found = roles.locate(table, given, required)
+        rows, states = raw_rows(table, found, formula if callable(formula) else None)
+        if "episode" not in found.columns:
+            rows, ends = ordering.with_episodes(rows, ends or _lone_ends(rows, given))
+        rows = audit(table, found, given, ordering.in_order(rows))
+        states, rows = states.remembering(ordering.without_gaps(rows, missing))
+        rows = as_steps(rows, missing)
+        if "truncated" in found.columns and missing != "cut":
+            check_flags(rows, "pass columns={'truncated': None} (--columns truncated=)")
+        log = from_steps(rows := with_copies(rows), ends)
+    actions = [table.header[i] for i in found.columns.get("action", ())]
+    origin = Origin(states.size, rows.origin, reopen, states.measured(rows))
+    return log.described({"state": states.headings, "action": actions}, origin)
 
 
-def _given(columns: Columns | None) -> dict[str, list[str]]:
-    given = {}
-    for role, names in (columns or {}).items():
-        if role not in ROLES:
-            raise ValueError(
-                f"columns has the key {role!r}; it maps roles to the source's names, and the "
-                f"roles are {', '.join(ROLES)}"
-            )
-        group = names if isinstance(names, list | tuple) else [] if names is None else [names]
-        if (len(group) > 1 and role not in _LABELS) or (not group and role in _REQUIRED):
-            raise ValueError(f"{role} takes one column, got {names!r}")
-        given[role] = list(map(str, group))
-    if given.get("time") and given.get("step"):
-        raise ValueError("columns names both a step and a time; one is enough to order the rows")
-    return given
+def _lone_ends(rows: RawRows, given: roles.Given) -> Ends:
+    """A user who says that there are no episodes, in a table without ends, has single decisions."""
+    plain = all(x is None for x in (rows.terminated, rows.truncated, rows.next_state))
+    return "terminated" if plain and "episode" in given else None
 
 
-def _defaults(given: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """Return the default column names, except optional ones that the user gave another role."""
-    taken = {name for group in given.values() for name in group}
-    taken |= {"step"} if given.get("time") else set()
-    names = {role: [role] for role in (*_REQUIRED, *(x for x in _OPTIONAL if x not in taken))}
-    if "state" in given:
-        names["next_state"] = [f"next_{name}" for name in given["state"]]
-    return names
-
-
-def _locate(
-    table: Table, names: Mapping[str, list[str]], given: Mapping[str, list[str]]
-) -> dict[str, list[int]]:
-    """Return the positions of each role's columns."""
-    found, lacking = {}, {}
-    for role, group in names.items():
-        places = [table.find(name) for name in group]
-        if role == "next_state" and role not in given and None in places and len(group) == 1:
-            places = [table.find(role)]
-        if None not in places and places:
-            found[role] = [place for place in places if place is not None]
-        elif places and (role in _REQUIRED or role in given):
-            lacking[role] = group[places.index(None)]
-    if lacking:
-        raise ValueError(
-            f"{table.name} has no column {' or '.join(map(repr, lacking.values()))}; it has "
-            f"{', '.join(map(repr, table.header[:30]))}. Give its own names with "
-            f"columns={{{', '.join(f'{role!r}: ...' for role in lacking)}}} "
-            f"(--columns {' '.join(f'{role}=...' for role in lacking)})"
-        )
-    if len(found.get("next_state", found["state"])) != len(found["state"]):
-        raise ValueError("state and next_state must have the same number of columns")
-    if table.is_empty():
-        raise ValueError(f"{table.name} has no rows")
-    return found
-
-
-def _rows(table: Table, found: Mapping[str, list[int]]) -> RawRows:
-    parts = {
-        role: [_labels(table, column, role) for column in found[role]]
-        for role in _LABELS
-        if role in found
-    }
-    if "next_state" in parts:
-        parts["next_state"] = list(map(_without_blanks, parts["state"], parts["next_state"]))
-    values: dict[str, Any] = {role: combine(group) for role, group in parts.items()}
-    for role, (column, *_) in found.items():
-        if role in ("reward", "behavior_probability"):
-            values[role] = table.numbers(column)
-        elif role in ("terminated", "truncated"):
-            values[role] = table.flags(column)
-        elif role in ("step", "time"):
-            values["step"], whole = table.moments(column)
-            values["counted"] = whole and role == "step"
-            values["spaced"] = not whole and role == "step"
+def raw_rows(
+    table: Table, found: Found, formula: Callable[[Any], Any] | None = None
+) -> tuple[RawRows, States]:
+    """Read each role's columns. Without ids, all rows have one episode so far."""
+    check_rows(table, next((x[0] for x in found.columns.values()), 0))
+    values: dict[str, Any] = {}
+    for role, places in found.columns.items():
+        if role not in ("state", "next_state", "ignore"):
+            values |= read_role(role, [Column(table, i) for i in places])
+    size = len(values["reward"]) if "reward" in values else Column(table, 0).size()
+    if "reward" not in values:
+        values["reward"] = np.zeros(size) if formula is None else _paid(formula, table, size)
+    states = States.read(table, found, size)
 
     def error(role: str, row: int, message: str) -> ValueError:
-        return table.error(found.get(role) or found["time"], row, message)
+        places = found.columns.get(role) or found.columns.get("time" if role == "step" else "", [])
+        return table.error(places, row, message)
 
-    return RawRows(error, **values)
-
-
-def _labels(table: Table, column: int, role: str) -> Coded:
-    """Read labels, and refuse those that a program has damaged on the way into a text file."""
-    codes, labels = coded = table.labels(column, complete=role != "next_state")
-    if table.body is None or not labels or isinstance(labels[0], int):
-        return coded
-    rounded = [_ROUNDED_ID.fullmatch(str(label)) is not None for label in labels]
-    message = "looks like a long id that was rounded, and so may have met another; export it again"
-    table.refuse(np.append(rounded, False)[codes], column, message)
-    if role == "next_state":
-        return coded
-    if role == "action":
-        _refuse_slips(table, column, coded)
-    others = [str(label) for label in labels if label not in _BLANKS]
-    if 1 < len(others) < len(labels) and isinstance(from_text(others)[0], int | float):
-        blank = np.array([label in _BLANKS for label in labels])
-        table.refuse(blank[codes], column, "among numbers stands for a missing value")
-    if all(isinstance(label, float) and label.is_integer() for label in labels):
-        return Coded(codes, list(map(int, labels)))
-    return coded
+    values |= states.joined(memory=False)
+    values.setdefault("episode", Coded(np.zeros(size, np.int32), range(1)))
+    values.setdefault("action", constant(size))
+    return RawRows(error, **values), states
 
 
-def _refuse_slips(table: Table, column: int, actions: Coded) -> None:
-    """Refuse one action typed in two ways, which would split its data."""
-    first: dict[str, Label] = {}
-    for code, label in enumerate(actions.labels):
-        other = first.setdefault(word := loosely(label), label)
-        if len(word) > 2 and spelling(other) != spelling(label):
-            message = f"differs from {other!r} by a slip; write them alike"
-            table.refuse(actions.codes == code, column, message)
+def read_role(role: str, columns: list[Column]) -> dict[str, Any]:
+    if role in ("episode", "action", "cluster"):
+        parts = [read_labels(column, role) for column in columns]
+        for column, part in zip(columns, parts, strict=True):
+            if role != "action" and part.codes.min() < 0:
+                column.refuse(part.codes < 0, "stands for a missing value")
+        return {role: combine(parts)}
+    if role in ("terminated", "truncated"):
+        return {role: columns[0].flags()}
+    if role in ("step", "time"):
+        step, whole = columns[0].moments()
+        return {
+            "step": step,
+            "counted": whole and role == "step",
+            "spaced": not whole and role == "step",
+        }
+    return {role: columns[0].numbers(complete=False)}
 
 
-def _without_blanks(state: Coded, next_state: Coded) -> Coded:
-    """Treat R's or SQL's word for a missing value as missing, unless a step starts there."""
-    blanks = _BLANKS.intersection(next_state.labels).difference(state.labels)
-    if not blanks:
-        return next_state
-    kept = np.array([label not in blanks for label in next_state.labels])
-    codes = renumbered(next_state.codes, np.where(kept, kept.cumsum() - 1, -1))
-    return Coded(codes, [label for label in next_state.labels if label not in blanks])
+class _RawColumns(Mapping):
+    """A table's columns as arrays, read when a user's function asks for them."""
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        column = Column(self._table, self._table.require(name))
+        if column.holds_numbers():
+            return column.numbers(complete=False)
+        codes, labels = column.labels()
+        return to_array(labels)[codes]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._table.header)
+
+    def __len__(self) -> int:
+        return len(self._table.header)
+
+
+def _paid(formula: Callable[[Any], Any], table: Table, size: int) -> Float[np.ndarray, " T"]:
+    reward = np.asarray(formula(_RawColumns(table)))
+    if reward.shape not in ((), (size,)) or reward.dtype.kind not in "biuf":
+        raise ValueError(
+            f"the reward function returned {reward.dtype} of shape {reward.shape}; expected a "
+            f"number for each of the {size:,} rows"
+        )
+    reward = np.broadcast_to(reward, size).astype(np.float64)
+    if np.isinf(reward).any():
+        raise table.error([], int(np.isinf(reward).argmax()), "the reward function gives infinity")
+    return reward

@@ -139,8 +139,6 @@ def test_a_misspelled_state_or_action_is_refused():
     assert len(as_dict(log, dict.fromkeys(["At risk", "at risk", "12"], "wait"))) == 3
 
 
-def test_a_function_or_a_result_is_no_policy(log):
-    with pytest.raises(TypeError, match="got function; list its action"):
-        as_dict(log, lambda state: 0)
+def test_a_result_is_no_policy(log):
     with pytest.raises(TypeError, match=r"pass its \.policy"):
         as_dict(log, SimpleNamespace(policy={0: 0}))

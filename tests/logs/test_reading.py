@@ -4,6 +4,7 @@ import collections
 import subprocess
 import sys
 
+import duckdb
 import jax
 import numpy as np
 import pytest
@@ -231,6 +232,7 @@ def test_frames_and_parquet_agree(tmp_path):
         pl.DataFrame(TABLE).cast({"state": pl.Categorical, "reward": pl.Float32}),
         pl.LazyFrame(TABLE),
         pa.table(TABLE),
+        duckdb.from_df(frame),
     ]
     for source in sources:
         assert paths(read(source)) == paths(read(TABLE))
@@ -264,7 +266,7 @@ def test_measurements_and_huge_tables_are_refused():
     with pytest.raises(ValueError, match="another measurement"):
         read(columns | {"state": index + 0.5}, ends="terminated")
     with pytest.raises(ValueError, match="8,000 states and 8,000 actions"):
-        read(columns | {"action": index}, ends="terminated")
+        read(columns | {"action": index}, ends="terminated").counts  # noqa: B018
 
 
 def test_simulated_episodes_become_a_log():

@@ -36,9 +36,11 @@ FORMS = {
     "decimal comma": SEMICOLONS,
     "thousands": SEMICOLONS.replace("-1250", "\N{MINUS SIGN}1.250"),
     "quoted thousands": CLEAN.replace("-1250.75", '"-1,250.75"'),
-    "currency": SEMICOLONS.replace("0,5", "0,5 €").replace("-1250", "€ -1.250"),
-    "brackets": CLEAN.replace("-1250.75", '"($1,250.75)"'),
-    "trailing minus": SEMICOLONS.replace("-1250,75", "1.250,75-"),
+    "percent": SEMICOLONS.replace("0,5", "50 %"),
+    "a very long cell": CLEAN.replace("ted\n", "ted,note\n").replace(
+        "true", "true," + "x" * 3 * 10**6
+    ),
+    "spaces before quotes": CLEAN.replace(",wait", ',   "wait"', 1),
     "tabs": CLEAN.replace(",", "\t"),
     "spaces": CLEAN.replace(",", " , "),
     "mark and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
@@ -88,6 +90,11 @@ def test_an_ambiguous_number_needs_its_mark(read, cell, decimal, value):
         ["01/02/2024 09:00", "31/01/2024 10:00"],
         ["2/1/2024 9:00 AM", "1/31/2024 1:00 PM"],
         ["02.01.2024", "03.02.2023"],
+        ["2024-01-01 00:00:00.000000002", "2024-01-01 00:00:00.000000001"],
+        ["10:00:00", "9:30:00"],
+        ["1 Feb 2024", "31 Jan 2024"],
+        ["01-Feb-24", "31-Jan-24"],
+        ["Feb 1, 2024", "Jan 31, 2024"],
         ["2024-01", "2023-12"],
         ["Feb 2024", "Jan 2024"],
         ["01/2024", "12/2023"],
@@ -121,10 +128,12 @@ def test_labels_stay_as_typed(read):
         (CLEAN + "3,a,wait", "'reward', row 4 .*missing"),
         (CLEAN.replace("terminated", "state"), "2 columns that could be 'state'"),
         (column("step", ["01/02/2024", "02/01/2024"]), "day or the month"),
-        (column("state", [1, "NA", 2]), "row 2 .*missing value"),
+        (column("state", [1, "NA", 2]), "row 2 .*is missing.*missing='cut'"),
         (column("action", ["Wait", "wait"]), "row 2 .*'wait' differs from 'Wait'"),
-        (column("reward", ["$1", "2", "€3"]), "row 3 .*another currency"),
-        ("Export, Q4;;\nid;mood;offer\n1;a;b", "'id', 'mood', 'offer'.*episode=... state=..."),
+        (column("reward", ["1", "2", "3 €"]), "row 3 .*'3 €'.*without units or currency signs"),
+        (column("reward", ["1", "(2)"]), "row 2 .*plain numbers"),
+        (column("terminated", ["onwaar"]), "row 1 .*'onwaar'.*write true or false"),
+        ("Export, Q4;;\nid;mood;offer\n1;a;b", "'id', 'mood', 'offer'.*state=... reward=..."),
         (CLEAN + "1,a,wait,1,false", "need a step column"),
         (column("episode", ["1.23457E+17"]), "rounded"),
         (column("reward", ["0,5", "0.5"]), "not a finite number"),
@@ -144,7 +153,7 @@ def test_names_and_paths_are_only_names_and_paths(read, tmp_path):
     log = read(CLEAN.replace("state", name), "o'brien [1].csv", columns={"state": name})
     assert log.states == ("7", "007", "NA")
     with pytest.raises(FileNotFoundError):
-        jo.logs.read(tmp_path / "*.csv")
+        jo.logs.read(tmp_path / "*.tsv")
 
 
 def test_an_accent_typed_in_two_ways_is_one_action(read):

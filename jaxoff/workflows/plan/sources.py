@@ -109,7 +109,7 @@ def _ample_counts(mdp: MDP) -> Counts:
 
 def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
     """Read a pilot, and assess the policy on it as `evaluate` does."""
-    (log, [given], stated, _, _), settings = goal.options.read(source, [policy], behavior)
+    (log, [given], stated, *_), settings = goal.options.read(source, [policy], behavior)
     assessment = assess(log, {"policy": given.probabilities}, settings, goal.options)
     problem, fitted = assessment.analysis.problem, _with_scale(assessment.fit("policy"))
     counts, interval = problem.counts, assessment.interval("policy")

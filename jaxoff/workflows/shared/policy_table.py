@@ -5,12 +5,13 @@ import os
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import numpy as np
-
+from jaxoff.logs.deciding import decide
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.logs.policies import read_policies
+from jaxoff.logs.policies import Policy, read_policies
+from jaxoff.logs.roles import Columns
 from jaxoff.workflows.shared.result import Result
 
 Labelled = Mapping[Label, Mapping[Label, float]]
@@ -31,6 +32,17 @@ class PolicyTable(Result):
         """
         super().to_csv(path)
 
+    def decide(
+        self, rows: Any, *, columns: Columns | None = None, **text: Any
+    ) -> list[dict[Label, float]]:
+        """Return the policy's `{action: probability}` for new raw rows, as `jo.logs.decide` does.
+
+        The state is built as it was for the log, with the same edges between its bins.
+        """
+        policy, log = self._exported()
+        own = {} if log is None else {role: list(x) for role, x in log.columns.items()}
+        return decide(policy or None, rows, columns={**(columns or {}), **own}, **text)
+
     def _csv(self) -> bytes:
         data, (policy, log) = super()._csv(), self._exported()
         if log is not None:
@@ -47,7 +59,12 @@ def _check_reads_back(path: Path, policy: Labelled, log: Log) -> None:
     except ValueError as error:
         cause = str(error).replace(str(path), "the file").partition("; ")[0]
         raise ValueError(f"{cause}, so the policy's labels {advice}") from error
-    for differs in (abs(read.probabilities - x.probabilities) * x.probabilities for x in own):
-        for state, action in np.argwhere(differs > 1e-12)[:1]:
-            pair = f"state {log.states[state]!r} with action {log.actions[action]!r}"
-            raise ValueError(f"{pair} {advice}")
+    found = _pairs(read)
+    for pair, p in _pairs(own[0]).items() if own else ():
+        if abs(found.get(pair, 0) - p) * p > 1e-12:
+            raise ValueError(f"{log.name_pair(*pair)} {advice}")
+
+
+def _pairs(policy: Policy) -> dict[tuple[int, int], float]:
+    pairs = zip(policy.state.tolist(), policy.action.tolist(), strict=True)
+    return dict(zip(pairs, policy.probability.tolist(), strict=True))

@@ -1,0 +1,1 @@
+"""Refuses a source whose own contents show that it would be misread."""
