@@ -1,4 +1,4 @@
-"""Files that version 0.1.0 wrote still open whole. Never write the files in stored/ again."""
+"""Files that any release wrote still open whole. Never write the files in stored/ again."""
 
 import shutil
 from pathlib import Path
@@ -70,3 +70,22 @@ def test_a_study_resumes(tmp_path):
     np.testing.assert_allclose(resumed.estimates, jo.study(*problem).estimates, rtol=1e-9)
     assert jo.load_study(path).num_datasets == 64
     assert Path(path).read_bytes().startswith((STORED / "study_v1.jsonl").read_bytes())
+
+
+@pytest.mark.parametrize("labels", ["single", "parts"])
+def test_a_policy_on_a_built_state_needs_only_its_file(labels):
+    """These are of version 2, whose headings describe the parts of the state."""
+    rows = {"episode": [1, 1, 2], "dose": [-3, 7, 4.9], "action": ["-mail", None, None]}
+    wanted = [{"-mail": 1.0}, {'call, "now"': 1.0}, {"-mail": 1.0}]
+    assert jo.logs.decide(STORED / f"improve_{labels}_v2.csv", rows) == wanted
+
+
+def test_a_built_state_is_saved_with_its_edges(tmp_path):
+    state = jo.logs.binned("dose", 2)
+    offers = OFFERS | {"dose": 5 * (ROW % 2)}
+    better = jo.improve(offers, columns={"state": state}, ends="terminated")
+    better.to_csv(path := tmp_path / "policy.csv")
+    assert path.read_bytes() == (STORED / "improve_single_v2.csv").read_bytes()
+    new = {"dose": [4, 100, 5]}
+    wanted = [{"-mail": 1.0}, {'call, "now"': 1.0}, {'call, "now"': 1.0}]
+    assert jo.logs.decide(path, new) == better.decide(new) == wanted

@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from jaxoff.logs.labels import Label
+from jaxoff.logs.parts import parse
 from jaxoff.logs.tables.table import folded
 
 Slots: TypeAlias = Int[np.ndarray, "_S _K"] | None
@@ -43,7 +44,10 @@ def policy_rows(
     def cells(role: str, label: Label) -> dict[str, Any]:
         # A heading must not start a spreadsheet formula; columns are matched without punctuation.
         names = [x.lstrip("=+-@ \t\r") for x in columns.get(role, ())]
-        return dict(zip(names, label, strict=True)) if len(names) > 1 else {role: label}
+        if len(names) > 1:
+            return dict(zip(names, label, strict=True))
+        built = role == "state" and names and parse(names[0]).column != names[0]
+        return {names[0] if built else role: label}
 
     # A part of a label may itself be a discount, as on a price, and the reader finds it by name.
     taken = {folded(name) for names in columns.values() if len(names) > 1 for name in names}
