@@ -11,10 +11,10 @@ import numpy as np
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 
 from jaxoff.runtime.batching import mapped_in_tiles
-from jaxoff.runtime.kernels import local_devices
+from jaxoff.runtime.kernels import local_devices, on_cpu
 
 T = TypeVar("T")
-_SMALL = 2**14  # Smaller arrays are quicker to pass with each call than to keep on a device.
+_SMALL = 2**14  # Smaller arrays are quicker to pass with each call than to keep on a CPU.
 
 
 def _mesh() -> Mesh:
@@ -40,8 +40,10 @@ def spread(function: Callable[..., T], shared: Any, *batched: Any, tile: int = s
 
 
 def replicated(tree: T) -> T:
-    """Copy large arrays to every local device, once."""
+    """Copy arrays to every local device, once. On a CPU, small ones stay as they are."""
     where = NamedSharding(_mesh(), PartitionSpec()) if len(local_devices()) > 1 else None
+    if not on_cpu():
+        return jax.device_put(tree, where)
     return jax.tree.map(lambda x: jax.device_put(x, where) if np.size(x) > _SMALL else x, tree)
 
 

@@ -15,6 +15,7 @@ class Tuning(NamedTuple):
         block_widths: The smallest and the largest number of binomial draws that run together.
         lanes: The fewest parallel lanes that count one dataset's steps, and the most that record
             its episodes.
+        episodes_per_lane: How many episodes each of the lanes that record them walks.
         unroll: How many iterations of the step-by-step sampler are unrolled into one.
         flops_per_cell: LU is chosen while S**3 is below this many times the number of cells.
         small_system: The most states whose systems are solved by plain elimination.
@@ -26,6 +27,7 @@ class Tuning(NamedTuple):
     entries_per_lane: int
     block_widths: tuple[int, int]
     lanes: tuple[int, int]
+    episodes_per_lane: int
     unroll: int
     flops_per_cell: int
     small_system: int
@@ -33,10 +35,10 @@ class Tuning(NamedTuple):
     sparse_patience: int
 
 
-_CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40, 384, 32)
+_CPU = Tuning(20, 32, (16, 1024), (1, 512), 64, 1, 3000, 40, 384, 32)
 # On an accelerator, each operation in a sequence has a cost and its width has little, so these make
 # loops short and wide. `lanes` and `small_system` were measured on an H100; the rest are estimates.
-_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 100_000, 0, 0, 512)
+_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 64, 32, 100_000, 0, 0, 512)
 
 
 def tuning() -> Tuning:

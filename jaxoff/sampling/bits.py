@@ -82,8 +82,8 @@ def below(a: Packed, b: Packed, ignored: UInt32[Array, ""]) -> Bool[Array, "..."
 
 def from_fraction(x: Float[Array, "..."]) -> Word:
     """Return the leading 64 bits of numbers in [0, 1)."""
-    high, rest = namespace(x).divmod(x * 2.0**32, 1)
-    return Word(high.astype(np.uint32), (rest * 2.0**32).astype(np.uint32))
+    high = namespace(x).floor(x * 2.0**32)
+    return Word(high.astype(np.uint32), ((x * 2.0**32 - high) * 2.0**32).astype(np.uint32))
 
 
 def advance(state: Word, outputs: int = 1) -> Word:

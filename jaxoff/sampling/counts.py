@@ -10,26 +10,18 @@ import numpy as np
 from jaxtyping import Bool, Int, PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.counts import Counts, Tally
-from jaxoff.data.layout import Layout
+from jaxoff.data.counts import Counts
 from jaxoff.data.mdp import MDP
-from jaxoff.runtime import (
-    Array,
-    ArrayLike,
-    concrete,
-    kernel,
-    lookup,
-    promoting,
-    run_starts,
-    scatter,
-)
+from jaxoff.runtime import Array, ArrayLike, concrete, kernel, promoting, run_starts
+from jaxoff.runtime.memo import remembering
 from jaxoff.runtime.tuning import tuning
 from jaxoff.sampling import bits, draws
 from jaxoff.sampling.crowd import move_crowd
 from jaxoff.sampling.elimination import elimination_within
-from jaxoff.sampling.episodes import Paths, ample_capacity, draw_paths
+from jaxoff.sampling.episodes import ample_capacity, draw_paths
 from jaxoff.sampling.graph import Draw, Graph, Legend, Request, read_request
-from jaxoff.sampling.walking import MAX_STEPS, Tables, tables, walk
+from jaxoff.sampling.tallies import is_sparse, tally_arcs, tally_paths
+from jaxoff.sampling.walking import MAX_STEPS, Tables, tables_for, walk
 
 Sampler = Callable[[Graph], Draw]
 _GUESSED_LENGTH = 100  # The episode length assumed for a traced model, only to estimate costs.
@@ -74,10 +66,10 @@ def sample_counts(
         size, num_episodes = draws.count_limit(), checks.numeric("num_episodes", num_episodes, ())
     capacity = sparse_capacity(request, size) if sampler is None else None
     if capacity is None:
-        draw = choose(request, [size])[0] if sampler is None else sampler(request.graph)
+        draw = _planned(request, size) if sampler is None else sampler(request.graph)
         counts = _sample(key, draw, request.legend, num_episodes, request.valid)
     else:
-        counts = _sample_few(key, tables(request.graph), request.legend, size, capacity)
+        counts = _sample_few(key, tables_for(request), request.legend, size, capacity)
     checks.require(counts.valid, "the dataset came out with more steps than its counts can hold")
     return counts
 
@@ -125,6 +117,11 @@ def choose(request: Request, sizes: Sequence[int]) -> list[Draw]:
     ]
 
 
+@remembering
+def _planned(request: Request, num_episodes: int) -> Draw:
+    return choose(request, [num_episodes])[0]
+
+
 def _costs(request: Request, num_episodes: int) -> dict[Sampler, float]:
     """Estimate each sampler's cost, in binomial draws.
 
@@ -169,66 +166,3 @@ def _sample_few(
     key: PRNGKeyArray, table: Tables, legend: Legend, num_episodes: int, capacity: int
 ) -> Counts:
     return tally_paths(legend, draw_paths(key, table, np.True_, num_episodes, capacity))
-
-
-def tally_arcs(legend: Legend, arcs: Int[Array, " E"], valid: Bool[Array, ""]) -> Counts:
-    """Convert the number of times that each arc was taken into counts on the model's cells."""
-    legend = jax.lax.optimization_barrier(legend)
-    layout, shape, size = legend.layout, legend.reward.shape, legend.reward.size
-    padded = jnp.append(arcs, jnp.zeros(1, arcs.dtype))
-    shown, hidden, starts = (lookup(padded, x) for x in jnp.split(legend.arc, [size, 2 * size]))
-    cells = Tally.of(shown.reshape(shape), legend.reward)
-    if legend.twin is not None:
-        cells = cells.gathered(legend.twin, shape)
-    stopped = Tally.of(hidden.reshape(shape), legend.reward).pooled(
-        layout.per_pair, layout.per_cell
-    )
-    return Counts(layout, cells, stopped, _none_like(stopped), starts, valid)
-
-
-def is_sparse(legend: Legend, capacity: float) -> bool:
-    """Tell whether giving each step its own cell is much cheaper than using the model's cells."""
-    return 2 * (legend.layout.available.size + 4 * capacity) < legend.reward.size
-
-
-def tally_paths(legend: Legend, paths: Paths) -> Counts:
-    """Count paths: on the model's cells or, if they are few, on one cell for each step."""
-    valid, rest = paths.valid & ~paths.overflow, len(legend.event)
-    if not is_sparse(legend, len(paths.steps)):
-        arcs = scatter(jnp.zeros(rest + 1, int), jnp.concatenate([paths.steps, paths.starts]), 1)
-        return tally_arcs(legend, arcs[:-1], valid)
-    legend = jax.lax.optimization_barrier(legend)
-    model, size, pairs = legend.layout, legend.reward.size, legend.layout.available.size
-
-    def events(arcs: Array) -> Array:
-        return jnp.where(arcs < rest, lookup(legend.event, jnp.minimum(arcs, rest - 1)), 2 * size)
-
-    event, position = events(paths.steps), jnp.arange(len(paths.steps), dtype=jnp.int32)
-    cell = event % size
-    steps = Tally.of((event < 2 * size).astype(int), lookup(legend.reward.ravel(), cell))
-    layout = _own_layout(model, cell)
-
-    # Steps with equal outcomes are all counted in the cell of the first of them.
-    arc = paths.steps
-    if legend.twin is not None:
-        arc = jnp.where(event < size, lookup(legend.arc, lookup(legend.twin.ravel(), cell)), rest)
-    first = lookup(scatter(jnp.full(rest + 1, len(cell), jnp.int32), arc, position, "min"), arc)
-    cells = steps.gathered(
-        pairs + jnp.where(event < size, first, len(cell)), layout.next_state.shape
-    )
-    stopped = steps.gathered(jnp.where(event < size, pairs, layout.spill), model.available.shape)
-    starts = scatter(jnp.zeros(model.num_states, int), events(paths.starts) - 2 * size, 1)
-    return Counts(layout, cells, stopped, _none_like(stopped), starts, valid)
-
-
-def _own_layout(model: Layout, cell: Int[Array, " T"]) -> Layout:
-    """Return empty rows for the pairs, followed by a row for each of these cells."""
-    state = jnp.arange(model.available.size, dtype=jnp.int32) // model.num_actions
-    next_state = jnp.concatenate([state, lookup(model.next_state.ravel(), cell)])
-    terminated = jnp.pad(lookup(model.terminated.ravel(), cell), (len(state), 0))
-    pair = lookup(model.pair, cell // model.next_state.shape[1])
-    return Layout(next_state[:, None], terminated[:, None], pair, model.available)
-
-
-def _none_like(tally: Tally) -> Tally:
-    return Tally.of(jnp.zeros_like(tally.count), jnp.zeros_like(tally.sum))

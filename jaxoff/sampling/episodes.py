@@ -20,7 +20,6 @@ from jaxoff.sampling import bits, walking
 from jaxoff.sampling.graph import Legend, Request, read_request
 
 MAX_CAPACITY = 2**29  # About 16 GB of steps in float64.
-_EPISODES_PER_LANE = 64
 
 
 @pytree
@@ -76,7 +75,7 @@ def sample_episodes(
     num_episodes = checks.whole_number("num_episodes", num_episodes, 1)
     bits.check_key(key)
     room = checked_capacity(request, num_episodes, capacity)
-    tables = walking.tables(request.graph)
+    tables = walking.tables_for(request)
     episodes = _sample(key, tables, request.legend, request.valid, num_episodes, room)
     if capacity is None and concrete(episodes):
         if episodes.overflow:
@@ -148,7 +147,7 @@ def draw_paths(
 
 
 def _walk_twice(num_episodes: int, capacity: int) -> Callable:
-    lanes = min(max(num_episodes // _EPISODES_PER_LANE, 1), tuning().lanes[1])
+    lanes = min(max(num_episodes // tuning().episodes_per_lane, 1), tuning().lanes[1])
 
     @batch_last
     def walk(tables: walking.Tables, items: tuple[bits.Word, Bool[Array, " D"]]) -> tuple:
@@ -192,7 +191,9 @@ def _write(
         return [step + is_step, episode + is_start], (*where, step)
 
     def visit(carry: tuple, block: Array) -> tuple:
-        position, (place, slot, step) = jax.lax.scan(locate, carry[2], block)
+        position, (place, slot, step) = jax.lax.scan(
+            locate, carry[2], block, unroll=tuning().unroll
+        )
         return (
             scatter(carry[0], place, block, "set"),
             scatter(carry[1], slot, step, "set"),
@@ -210,21 +211,30 @@ def as_episodes(legend: Legend, paths: Paths) -> Episodes:
     """Convert paths of arcs into the model's states, actions and rewards."""
     legend = jax.lax.optimization_barrier(legend)
     layout, size = legend.layout, legend.reward.size
-    stopped, cell = legend.event >= size, legend.event % size
-    pair = lookup(layout.cell_pair.ravel(), cell)
+    rest = len(legend.event)
+    # The fields are worked out for each step or for each arc, whichever are fewer.
+    few = len(paths.steps) < rest
+    event = events(legend, paths.steps) if few else legend.event
+    stopped, cell = event >= size, event % size
+    pair = lookup(layout.pair, cell // legend.reward.shape[1])
+    next_state = lookup(layout.next_state.ravel(), cell)
+    ends = lookup(layout.terminated.ravel(), cell) | ~lookup(layout.available.any(1), next_state)
 
-    def steps(per_arc: Array, padding: float) -> Array:
-        return lookup(jnp.append(per_arc, jnp.full(1, padding, per_arc.dtype)), paths.steps)
+    def steps(field: Array, padding: float) -> Array:
+        filler = jnp.full(1, padding, field.dtype)
+        if few:
+            return jnp.where(paths.steps < rest, field, filler)
+        return lookup(jnp.append(field, filler), paths.steps)
 
     return Episodes(
         state=steps(pair // layout.num_actions, 0),
         action=steps(pair % layout.num_actions, 0),
         reward=steps(lookup(legend.reward.ravel(), cell), 0),
-        next_state=steps(jnp.where(stopped, -1, lookup(layout.next_state.ravel(), cell)), -1),
-        terminated=steps(~stopped & lookup(_ends(legend).ravel(), cell), False),
+        next_state=steps(jnp.where(stopped, -1, next_state), -1),
+        terminated=steps(~stopped & ends, False),
         stopped=steps(stopped, False),
         boundaries=jnp.minimum(paths.boundaries, len(paths.steps)),
-        initial_state=lookup(jnp.append(legend.event - 2 * size, -1), paths.starts),
+        initial_state=jnp.where(paths.starts < rest, events(legend, paths.starts) - 2 * size, -1),
         available=layout.available,
         overflow=paths.overflow,
         valid=paths.valid & ~paths.overflow,
@@ -233,6 +243,8 @@ def as_episodes(legend: Legend, paths: Paths) -> Episodes:
     )
 
 
-def _ends(legend: Legend) -> Bool[Array, "R K"]:
-    layout = legend.layout
-    return layout.terminated | ~lookup(layout.available.any(axis=1), layout.next_state)
+def events(legend: Legend, arcs: Int[Array, " T"]) -> Int[Array, " T"]:
+    """Return the events of arcs. Padding gets 2 C, the first event that is no step."""
+    rest = len(legend.event)
+    found = lookup(legend.event, jnp.minimum(arcs, rest - 1))
+    return jnp.where(arcs < rest, found, 2 * legend.reward.size)

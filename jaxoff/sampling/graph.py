@@ -24,9 +24,11 @@ from jaxoff.runtime import (
     namespace,
     possible,
     pytree,
+    run_starts,
     scatter,
     sort_order,
 )
+from jaxoff.runtime.memo import remembering
 from jaxoff.sampling.bits import Word
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import induce
@@ -124,15 +126,17 @@ def _stop_weights(layout: Layout, taken: Array, reward: Array) -> Float[Array, "
 
 
 def _twins(layout: Layout, taken: Array) -> Int[Array, "R K"] | None:
+    if concrete(layout, taken):
+        # Few models have twins, and ruling them out takes a fraction of the time to find them.
+        keys = (layout.pair[:, None] * np.int64(layout.num_states) + layout.next_state) * 2
+        if run_starts(np.sort((keys + layout.terminated)[taken > 0])).all():
+            return None
     pair = namespace(layout, taken).where(taken > 0, layout.cell_pair, layout.available.size)
     outcomes = pair.ravel(), layout.next_state.ravel(), layout.terminated.ravel()
-    twin = first_alike(*outcomes, layout.available).reshape(taken.shape)
-    if concrete(twin) and (twin == np.arange(twin.size).reshape(twin.shape))[taken > 0].all():
-        return None
-    return cast(twin, np.int32)
+    return cast(first_alike(*outcomes, layout.available).reshape(taken.shape), np.int32)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Request:
     """A checked model, behavior policy and step limit.
 
@@ -166,11 +170,24 @@ class Request:
         return float(np.fmin(mean, self.length_bound)), float(np.fmin(longest, self.length_bound))
 
 
-def read_request(mdp: MDP, behavior: ArrayLike, step_limit: int | None) -> Request:
-    """Check the inputs, and build their graph."""
+def read_request(
+    mdp: MDP, behavior: ArrayLike, step_limit: int | None, dtype: type[np.floating] | None = None
+) -> Request:
+    """Check the inputs, convert the model to any `dtype`, and build their graph.
+
+    A call that repeats the one before gets the same object, and so whatever was planned for it.
+    """
     check_model(mdp)
+    behavior = checks.numeric("behavior", behavior)
+    return _request(mdp, behavior, checks.limit("step_limit", step_limit), dtype)
+
+
+@remembering
+def _request(
+    mdp: MDP, behavior: Array, step_limit: int | None, dtype: type[np.floating] | None
+) -> Request:
+    mdp = mdp if dtype is None else mdp.astype(dtype)
     behavior, valid = read_probabilities(behavior, mdp.available, mdp.probability.dtype, "behavior")
-    step_limit = checks.limit("step_limit", step_limit)
     mdp, behavior = jax.tree.map(_plain, (mdp, behavior))
     message = "this model was built from invalid traced data; build it outside jit to see why"
     valid &= checks.require((mdp.discount >= 0) & (mdp.discount <= 1), message)

@@ -11,28 +11,17 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Bool, Int, UInt32
 
-from jaxoff.runtime import (
-    Array,
-    Reduction,
-    anywhere,
-    cast,
-    divide,
-    lookup,
-    namespace,
-    promoting,
-    pytree,
-    run_heads,
-    run_starts,
-    scatter,
-)
+from jaxoff.runtime import Array, anywhere, cast, lookup, namespace, promoting, pytree, scatter
 from jaxoff.runtime.batching import batch_last
+from jaxoff.runtime.memo import remembering
 from jaxoff.runtime.tuning import tuning
 from jaxoff.sampling import bits
+from jaxoff.sampling.alias import alias_tables
 from jaxoff.sampling.bits import Word
 from jaxoff.sampling.draws import whole_dtype
-from jaxoff.sampling.graph import Draw, Graph
+from jaxoff.sampling.graph import Draw, Graph, Request
 
 T = TypeVar("T")
 MAX_STEPS = 2**31 - 2**24  # A walk counts in int32, which halves the memory that it touches.
@@ -99,6 +88,12 @@ def tables(graph: Graph) -> Tables:
     choice = bits.from_fraction(xp.where(threshold < 1, threshold, 0))
     choice = choice._replace(low=choice.low & ~mask | place)
     return Tables(bits.packed(follow), bits.packed(choice), mask, first[-1], graph.step_limit)
+
+
+@remembering
+def tables_for(request: Request) -> Tables:
+    """Prepare a request's graph for walking, or return the tables that it was last given."""
+    return tables(request.graph)
 
 
 def lanes_of(
@@ -178,50 +173,3 @@ def _draw(table: Tables, items: tuple[Word, Int[Array, " D"]]) -> tuple[Array, A
     counts, finished = fold(table, streams, quota, MAX_STEPS // lanes, visit, empty)
     fits = finished.reshape(lanes, batch).all(axis=0) & (items[1] < MAX_STEPS)
     return counts.reshape(batch, size)[:, :-1].astype(whole_dtype()).T, fits
-
-
-def alias_tables(
-    law: Int[Array, " E"], weight: Float[Array, " E"]
-) -> tuple[Float[Array, " E"], Int[Array, " E"]]:
-    """Return the alias method's thresholds and aliases for several distributions at once.
-
-    `law` is sorted, and gives the distribution that each entry belongs to. To draw, pick one of a
-    distribution's entries uniformly; keep it with the probability of its threshold, and take its
-    alias otherwise. An entry of weight 0 is never kept and is nobody's alias.
-
-    Entries below their distribution's average are *light*, and the others *heavy*. Running sums of
-    the lights' deficits and of the heavies' excesses tell which heavy entry fills up which light
-    one (Hübschle-Schneider and Sanders, 2019). The sums are in integers, so they are exact.
-    """
-    xp, size = namespace(law, weight), len(law)
-    whole = np.dtype(np.int64) if xp is np else jax.dtypes.canonicalize_dtype(int)
-    head = run_heads(run_starts(law))
-
-    def per_law(x: Array, reduction: Reduction = "add") -> Array:
-        return lookup(scatter(xp.zeros(size, x.dtype), head, x, reduction), head)
-
-    def running(x: Array) -> Array:
-        total = xp.cumsum(x, dtype=whole)  # May wrap around; differences are exact all the same.
-        return total - lookup(total - x, head)
-
-    width = per_law(xp.ones(size, whole))
-    share = divide(weight, per_law(weight)) * width
-    unit = (2**30 if whole == np.int32 else 2**62) // width
-    # The float sum's error would all land on one entry; an exact sum takes it out.
-    share = divide(share, per_law(xp.round(share * unit).astype(whole)) / (unit * width))
-    heavy = (share >= 1) | (share == per_law(share, "max"))
-    surplus = xp.round(share * unit).astype(whole) - unit
-    deficit, excess = xp.where(heavy, 0, xp.maximum(-surplus, 0)), xp.maximum(surplus, 0) * heavy
-    place = xp.where(heavy, running(excess), running(deficit) - deficit)
-
-    # In this order, an entry's alias is the next heavy entry of its distribution, or else the last.
-    order = xp.lexsort((~heavy, place, head))
-    heavy, place, deficit, share = (lookup(x, order) for x in (heavy, place, deficit, share))
-    passed = xp.cumsum(heavy, dtype=np.int32)
-    heavies = scatter(xp.zeros(size + 1, np.int32), xp.where(heavy, passed - 1, size), order, "set")
-    alias = lookup(heavies, xp.minimum(passed, per_law(passed, "max") - 1))
-    threshold = xp.where(heavy, xp.clip(1 - (running(deficit) - place) / unit, 0, 1), share)
-    return (
-        scatter(xp.zeros_like(threshold), order, threshold, "set"),
-        scatter(xp.zeros_like(alias), order, alias, "set"),
-    )

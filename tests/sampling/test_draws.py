@@ -5,8 +5,8 @@ import pytest
 from scipy import stats
 
 from jaxoff.sampling import bits, draws, walking
+from jaxoff.sampling.alias import alias_tables
 from jaxoff.sampling.graph import Graph
-from jaxoff.sampling.walking import alias_tables
 
 SHAPE = 2000, 100
 
@@ -81,6 +81,17 @@ def test_alias_tables_hold_their_laws(build, dtype):
         implied = threshold + np.bincount(alias, 1 - threshold.astype(float), 300)
         expected = weight / np.bincount(law, weight)[law] * np.bincount(law)[law]
         np.testing.assert_allclose(implied, expected, rtol=1000 * np.finfo(dtype).eps)
+
+
+def test_long_alias_tables_hold_their_laws():
+    random = np.random.default_rng(0)
+    # One law is longer than the pieces in which such tables are built.
+    law = np.repeat(np.arange(2001), random.permutation([150_000, *random.integers(1, 200, 2000)]))
+    weight = random.random(len(law))
+    threshold, alias = alias_tables(law, weight)
+    implied = threshold + np.bincount(alias, 1 - threshold, len(law))
+    expected = weight / np.bincount(law, weight)[law] * np.bincount(law)[law]
+    np.testing.assert_allclose(implied, expected, rtol=1e-8)
 
 
 def test_a_walks_packed_tables_keep_a_rare_arcs_rate(dtype):

@@ -9,7 +9,7 @@ from scipy import stats
 
 import jaxoff as jo
 from jaxoff.runtime import tuning
-from jaxoff.sampling import eliminate_states, move_crowd, walk
+from jaxoff.sampling import eliminate_states, move_crowd, tallies, walk
 from jaxoff.sampling.counts import choose
 from jaxoff.sampling.graph import read_request
 from tests.helpers import assert_lowers_for_cuda, dense_values, keys, random_tables, uniform
@@ -249,6 +249,18 @@ def test_few_episodes_of_a_large_model_get_cells_of_their_own():
     chex.assert_trees_all_close(
         (counts.stopped, counts.starts), (expected.stopped, expected.starts)
     )
+
+
+def test_equal_keys_are_found_however_they_collide():
+    random = np.random.default_rng(0)
+    # The hash takes multiples of this number to the same slot.
+    colliding = np.arange(1, 4000, dtype=np.uint32) * np.uint32(pow(0x9E3779B1, -1, 2**32))
+    pools = colliding[colliding < 2**30][:300], random.integers(2**30, size=300)
+    batch = np.stack([random.choice(pool, 500) for pool in pools]).astype(np.int32)
+    wanted = random.random(batch.shape) < 0.8
+    found = jax.jit(jax.vmap(tallies._first_equal))(batch, wanted)
+    same = (batch[:, :, None] == batch[:, None]) & wanted[:, None]
+    np.testing.assert_array_equal(found, np.where(wanted, same.argmax(-1), np.arange(500)))
 
 
 def test_an_estimated_model_can_be_sampled(x64):

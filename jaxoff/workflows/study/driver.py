@@ -91,8 +91,8 @@ def study(
         raise ValueError(f"num_datasets is {num_datasets:,}, and the limit is {MAX_DATASETS:,}")
     checks.one_of("unseen", unseen, *RULES)
     with workflow_settings():
-        key, mdp = _free_key(key), mdp.astype(np.float64)
-        request = read_request(mdp, behavior, step_limit)
+        key, request = _free_key(key), read_request(mdp, behavior, step_limit, np.float64)
+        mdp = request.mdp
         target, _ = read_probabilities(target, mdp.available, np.dtype(np.float64), "target")
         known = not estimate_reward, not estimate_initial
         task = kernels.make_task(request, target, unseen, *known, horizon)

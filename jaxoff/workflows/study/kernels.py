@@ -20,10 +20,11 @@ from jaxoff.estimators.unseen import Unseen
 from jaxoff.methods.method import Dataset, Method
 from jaxoff.runtime import Array, kernel, pytree
 from jaxoff.runtime.devices import replicated, spread
+from jaxoff.runtime.memo import remembering
 from jaxoff.sampling import bits, counts, walking
-from jaxoff.sampling.counts import is_sparse, tally_arcs, tally_paths
 from jaxoff.sampling.episodes import Paths, as_episodes, checked_capacity, draw_paths
 from jaxoff.sampling.graph import Draw, Legend, Request
+from jaxoff.sampling.tallies import is_sparse, tally_arcs, tally_paths
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import evaluated, start_value
 from jaxoff.solvers.evaluation import value
@@ -77,6 +78,7 @@ class Results(NamedTuple):
     upper: Float[Array, "*shape"] | None
 
 
+@remembering
 def make_task(
     request: Request,
     target: Float[Array, "S A"],
@@ -85,13 +87,13 @@ def make_task(
     known_initial: bool,
     horizon: int | None,
 ) -> Task:
-    """Solve for the truth, raising if the target has no value."""
+    """Solve for the truth, raising if the target has no value, and put the task on the devices."""
     mdp = request.mdp
     horizon = checks.limit("horizon", horizon)
     truth, states = evaluated(_truth, mdp, target, horizon, "target")
     needed = (np.asarray(states) > 0)[:, None] & (target > 0)
     by_outcome = known_reward and depends_on_outcome(mdp)
-    return Task(
+    task = Task(
         mdp=mdp,
         legend=request.legend,
         target=target,
@@ -105,6 +107,7 @@ def make_task(
         horizon=horizon,
         step_limit=request.step_limit,
     )
+    return replicated(task)
 
 
 def _truth(mdp: MDP, policy: Array, horizon: int | None) -> tuple[tuple[Array, Array], Array]:
@@ -118,16 +121,26 @@ def prepare(
 ) -> tuple[Callable[[np.ndarray], Results], float]:
     """Return a map from dataset numbers to [datasets, sizes, methods] scores, and bytes each."""
     counts.refuse_if_too_long(request, sizes[-1])
-    shared, whole = replicated(task), any(method.needs_episodes for method in methods)
+    whole = any(method.needs_episodes for method in methods)
     if whole or counts.sparse_capacity(request, sizes[-1]):
         rooms = [checked_capacity(request, size, None) for size in sizes]
-        tables = replicated(walking.tables(request.graph))
-        run = functools.partial(_from_episodes, key, tables, shared, sizes, rooms, methods)
+        tables = _walk_on_devices(request)
+        run = functools.partial(_from_episodes, key, tables, task, sizes, rooms, methods)
         return run, _bytes(task, rooms[-1], len(methods)) + whole * 160 * rooms[-1] * len(methods)
     steps = [int(step) for step in np.diff([0, *sizes])]
-    draws = [replicated(draw) for draw in counts.choose(request, steps)]
-    run = functools.partial(_from_counts, key, draws, shared, steps, methods)
+    draws = _draws_on_devices(request, steps)
+    run = functools.partial(_from_counts, key, draws, task, steps, methods)
     return run, _bytes(task, math.inf, len(methods)) + max(map(counts.working_bytes, draws))
+
+
+@remembering
+def _walk_on_devices(request: Request) -> walking.Tables:
+    return replicated(walking.tables(request.graph))
+
+
+@remembering
+def _draws_on_devices(request: Request, steps: list[int]) -> list[Draw]:
+    return replicated(counts.choose(request, steps))
 
 
 def _bytes(task: Task, capacity: float, num_methods: int) -> float:
@@ -135,7 +148,7 @@ def _bytes(task: Task, capacity: float, num_methods: int) -> float:
     cells, states, pairs = task.legend.reward.size, len(task.target), task.target.size
     tallying = 16 * len(task.legend.event)
     if is_sparse(task.legend, capacity):
-        cells, tallying = 2 * int(pairs + capacity), tallying // 4
+        cells, tallying = 2 * int(pairs + capacity), 64 * int(capacity)
     solving = 3 * states**2 if is_direct(states, cells) else 24 * states
     return tallying + 8 * num_methods * (6 * cells + 8 * pairs + solving)
 
