@@ -66,7 +66,8 @@ def test_a_study_opens_whole():
 def test_a_study_resumes(tmp_path):
     path = shutil.copy(STORED / "study_v1.jsonl", tmp_path)
     problem = jax.random.key(3), jo.envs.chain(), REF_BEHAVIOR, REF_TARGET, [20, 200], 64
-    resumed = jo.study(*problem, output=path)
-    np.testing.assert_allclose(resumed.estimates, jo.study(*problem).estimates, rtol=1e-9)
+    with jax.default_device("cpu"):  # A CPU wrote the file, and a GPU draws other datasets.
+        resumed = jo.study(*problem, output=path)
+        np.testing.assert_allclose(resumed.estimates, jo.study(*problem).estimates, rtol=1e-9)
     assert jo.load_study(path).num_datasets == 64
     assert Path(path).read_bytes().startswith((STORED / "study_v1.jsonl").read_bytes())

@@ -1,5 +1,10 @@
-"""`jo.study` beside a tuned, parallel Numba program, on the same job: the paper's unseen rule."""
+"""`jo.study` with its default options, beside a tuned, parallel Numba program.
 
+That program knows only the paper's rule for unseen pairs, which is cheaper than the default. So
+the two are checked against each other on a further study with that rule, which is not timed.
+"""
+
+import dataclasses
 import importlib.util
 
 import jax
@@ -7,14 +12,16 @@ import numpy as np
 
 import jaxoff as jo
 from experiments.benchmarks.baseline_study import make_study
-from experiments.benchmarks.timing import Row, compare
+from experiments.benchmarks.timing import compare
 
 # The baseline walks every step, so beyond this many episodes in all it runs on fewer datasets and
 # its time is scaled up.
 BASELINE_EPISODES = 2**16 * 1000
+SEED = 1913  # No constant was tuned on the models of this seed.
 
 
-def study_row(name, mdp, num_episodes, num_datasets=1024, behavior=None, repeats=7):
+def study_rows(name, mdp, num_episodes, num_datasets=1024, behavior=None, repeats=7, anew=False):
+    """Time repeated calls. With `anew`, also time calls that must each prepare their model."""
     uniform = np.full(mdp.available.shape, 1 / mdp.num_actions)
     behavior = uniform if behavior is None else behavior
     tilt = np.random.default_rng(0).uniform(0.5, 1.5, behavior.shape) * behavior
@@ -24,24 +31,29 @@ def study_row(name, mdp, num_episodes, num_datasets=1024, behavior=None, repeats
     fewer = min(num_datasets, BASELINE_EPISODES // num_episodes)
     key, last = jax.random.key(0), {}
 
-    def ours():
+    def ours(mdp=mdp, **options):
         sizes = num_episodes, num_datasets
-        result = jo.study(key, mdp, behavior, target, *sizes, unseen="self_loop", progress=False)
-        last["ours"] = result.estimates
+        return jo.study(key, mdp, behavior, target, *sizes, progress=False, **options).estimates
 
     def theirs():
         last["theirs"] = baseline(0, num_episodes, fewer)
 
     job = f"`study`, {name}, {num_datasets:,} datasets of {num_episodes:.0e} episodes"
     if not fewer:
-        return compare(job, ours)
+        yield compare(job, ours)
+        return
     row = compare(job, ours, "Numba", theirs, repeats)
+    last["ours"] = ours(unseen="self_loop")
     error = np.sqrt(sum(x.var() / len(x) for x in last.values()))
     assert abs(last["ours"].mean() - last["theirs"].mean()) < 5 * error, "the two disagree"
-    if fewer == num_datasets:
-        return row
-    scaled = row.peer * num_datasets / fewer
-    return Row(job, row.first, row.ours, f"Numba, scaled from {fewer} datasets", scaled)
+    if fewer < num_datasets:
+        scaled = row.peer * num_datasets / fewer
+        row = row._replace(peer_name=f"Numba, scaled from {fewer} datasets", peer=scaled)
+    yield row
+    if anew:
+        job = "The same, with a new model at each call"
+        again = compare(job, lambda: ours(dataclasses.replace(mdp)), repeats=repeats)
+        yield again._replace(peer_name=row.peer_name, peer=row.peer)
 
 
 def _with_sink(mdp, transition, reward, discount, start, terminal, behavior, target):
@@ -68,19 +80,18 @@ def _with_sink(mdp, transition, reward, discount, start, terminal, behavior, tar
 
 
 def rows():
-    on_gpu = jax.default_backend() != "cpu"
+    name, small = "random, 20 states", jo.envs.garnet(SEED)
     for size in (100, 1000, 10**5, 10**6, 10**12):
-        yield study_row(
-            "random, 20 states", jo.envs.garnet(7), size, repeats=7 if size < 1e4 else 2
-        )
-    yield study_row("random, 23 states, 3 actions, 5 successors", jo.envs.garnet(8, 23, 3, 5), 1000)
-    if on_gpu:
-        yield study_row("random, 20 states", jo.envs.garnet(7), 1000, 2**16, repeats=3)
+        yield from study_rows(name, small, size, repeats=7 if size < 1e4 else 2, anew=size == 1000)
+    other = jo.envs.garnet(SEED + 1, 23, 3, 5)
+    yield from study_rows("random, 23 states, 3 actions, 5 successors", other, 1000)
+    if jax.default_backend() != "cpu":
+        yield from study_rows(name, small, 1000, 2**16, repeats=3)
     if importlib.util.find_spec("gymnasium"):
-        lake = jo.envs.from_gymnasium("FrozenLake8x8-v1")
-        yield study_row("FrozenLake 8x8", lake, 1000)
-        yield study_row("FrozenLake 8x8", lake, 10**6, repeats=1)
-        yield study_row("Taxi", jo.envs.from_gymnasium("Taxi-v4"), 1000, repeats=3)
+        lake, taxi = map(jo.envs.from_gymnasium, ("FrozenLake8x8-v1", "Taxi-v4"))
+        yield from study_rows("FrozenLake 8x8", lake, 1000)
+        yield from study_rows("FrozenLake 8x8", lake, 10**6, repeats=1)
+        yield from study_rows("Taxi", taxi, 1000, repeats=3, anew=True)
     if importlib.util.find_spec("icu_sepsis"):
         sepsis, expert = jo.envs.icu_sepsis(discount=0.99), jo.envs.icu_sepsis_expert()
-        yield study_row("ICU-Sepsis", sepsis, 1000, behavior=expert, repeats=2)
+        yield from study_rows("ICU-Sepsis", sepsis, 1000, behavior=expert, repeats=2, anew=True)

@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxoff.runtime.arrays import concrete
 from jaxoff.runtime.kernels import local_devices
+from jaxoff.runtime.tuning import tuning
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ def remembering(function: Callable[..., T]) -> Callable[..., T]:
         if not concrete(leaves):
             return function(*args)
         leaves = [np.asarray(x) if isinstance(x, jax.Array) else x for x in leaves]
-        owner, setting = args[0], (tree, jax.enable_x64.value, local_devices())
+        owner, setting = args[0], (tree, jax.enable_x64.value, local_devices(), tuning())
         found = last.get(owner)
         if found and found[0] == setting and all(map(_unchanged, found[1], leaves)):
             return found[2]

@@ -1,6 +1,9 @@
 """The constants by which samplers and solvers are chosen and shaped, for each kind of device."""
 
-from typing import NamedTuple
+import contextlib
+import contextvars
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from jaxoff.runtime.kernels import on_cpu
 
@@ -38,12 +41,35 @@ class Tuning(NamedTuple):
 _CPU = Tuning(20, 32, (16, 1024), (1, 512), 64, 1, 3000, 40, 384, 32)
 # On an accelerator, each operation in a sequence has a cost and its width has little, so these make
 # loops short and wide. `lanes` and `small_system` were measured on an H100; the rest are estimates.
-_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 64, 32, 100_000, 0, 0, 512)
+_ACCELERATOR = Tuning(100, 1, (128, 65_536), (32, 65_536), 16, 32, 3000, 0, 0, 512)
+# The accelerator's constants of version 0.1.0, where they drew other samples than today's.
+_EARLIER: dict[str, Any] = {
+    "steps_per_split": 100,
+    "block_widths": (128, 65_536),
+    "lanes": (16, 65_536),
+    "episodes_per_lane": 64,
+}
+_is_earlier = contextvars.ContextVar("is_earlier", default=False)
 
 
 def tuning() -> Tuning:
     """Return the constants for JAX's default device."""
-    return _CPU if on_cpu() else _ACCELERATOR
+    if on_cpu():
+        return _CPU
+    return _ACCELERATOR._replace(**_EARLIER) if _is_earlier.get() else _ACCELERATOR
+
+
+@contextlib.contextmanager
+def earlier_tuning() -> Iterator[None]:
+    """Plan samplers that draw what version 0.1.0 drew, to go on with a study that it began.
+
+    Compiled code does not notice this, so the constants concerned are read while planning.
+    """
+    token = _is_earlier.set(True)
+    try:
+        yield
+    finally:
+        _is_earlier.reset(token)
 
 
 def rounded_up(size: int) -> int:

@@ -147,11 +147,10 @@ def draw_paths(
 
 
 def _walk_twice(num_episodes: int, capacity: int) -> Callable:
-    lanes = min(max(num_episodes // tuning().episodes_per_lane, 1), tuning().lanes[1])
-
     @batch_last
     def walk(tables: walking.Tables, items: tuple[bits.Word, Bool[Array, " D"]]) -> tuple:
         stream, valid = items
+        lanes = min(max(num_episodes // tables.episodes_per_lane, 1), tuning().lanes[1])
         streams, quota = walking.lanes_of(stream, valid * num_episodes, lanes)
         run = functools.partial(walking.fold, tables, streams, quota, walking.MAX_STEPS // lanes)
         lengths, finished = run(lambda n, arcs: n + tables.is_step(arcs).sum(0, n.dtype), 0 * quota)

@@ -41,6 +41,8 @@ class Tables:
             arcs that leave the same node.
         alias_bits: The mask of those bits.
         first_start: The arcs before this one are steps.
+        lanes: How many lanes count one dataset's steps.
+        episodes_per_lane: How many episodes each lane walks when they are recorded.
     """
 
     follow: bits.Packed
@@ -48,6 +50,8 @@ class Tables:
     alias_bits: UInt32[Array, ""]
     first_start: Int[Array, ""]
     step_limit: Int[Array, ""] | None
+    lanes: int = jax.tree.static()
+    episodes_per_lane: int = jax.tree.static()
 
     @property
     def rest(self) -> int:
@@ -87,7 +91,11 @@ def tables(graph: Graph) -> Tables:
     mask = lookup(masks, (masks < place.max()).sum())
     choice = bits.from_fraction(xp.where(threshold < 1, threshold, 0))
     choice = choice._replace(low=choice.low & ~mask | place)
-    return Tables(bits.packed(follow), bits.packed(choice), mask, first[-1], graph.step_limit)
+    # Small models get their parallelism from a batch of datasets. Large ones are not batched, so
+    # they need several lanes for each dataset.
+    lanes = max(min((len(alias) + 1) // 1024, 64), tuning().lanes[0]), tuning().episodes_per_lane
+    words = bits.packed(follow), bits.packed(choice)
+    return Tables(*words, mask, first[-1], graph.step_limit, *lanes)
 
 
 @remembering
@@ -157,19 +165,20 @@ def _move(table: Tables, lanes: _Lanes, random: bits.Packed) -> tuple[_Lanes, In
 
 @batch_last
 def _draw(table: Tables, items: tuple[Word, Int[Array, " D"]]) -> tuple[Array, Array]:
-    # Small models get their parallelism from a batch of datasets. Large ones are not batched, so
-    # they need several lanes for each dataset.
-    size, batch = table.rest + 1, len(items[1])
-    lanes = min(max(size // 1024, tuning().lanes[0]), 64)
+    size, batch, lanes = table.rest + 1, len(items[1]), table.lanes
     if size * batch >= 2**31:
         raise ValueError(f"{batch:,} datasets of {size:,} counts are too many for one batch")
-    first = jnp.tile(jnp.arange(batch, dtype=jnp.int32) * size, lanes)
+    first = jnp.repeat(jnp.arange(batch, dtype=jnp.int32) * size, lanes)
 
     def visit(counts: Array, arcs: Array) -> Array:
-        return scatter(counts, (arcs + first[None]).ravel(), 1)
+        # Resting lanes write nowhere: on a GPU, the writes are most of a walk's cost.
+        place = jnp.where(arcs < table.rest, arcs + first[None], len(counts))
+        return counts.at[place.ravel()].add(1, mode="drop", wrap_negative_indices=False)
 
+    # A dataset's lanes are put side by side, so that neighbours write to nearby counts.
+    shares = lanes_of(items[0], jnp.minimum(items[1], MAX_STEPS), lanes)
+    streams, quota = jax.tree.map(lambda x: x.reshape(lanes, batch).T.ravel(), shares)
     empty = jnp.zeros(batch * size, jnp.int32)
-    streams, quota = lanes_of(items[0], jnp.minimum(items[1], MAX_STEPS), lanes)
     counts, finished = fold(table, streams, quota, MAX_STEPS // lanes, visit, empty)
-    fits = finished.reshape(lanes, batch).all(axis=0) & (items[1] < MAX_STEPS)
+    fits = finished.reshape(batch, lanes).all(axis=1) & (items[1] < MAX_STEPS)
     return counts.reshape(batch, size)[:, :-1].astype(whole_dtype()).T, fits

@@ -155,6 +155,7 @@ def test_a_replaced_discount_counts_and_a_traced_one_above_1_gives_nan():
 def test_meshes_and_chosen_devices():
     code = """
 import jax, numpy as np
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 import jaxoff as jo
 from jaxoff.workflows.study import kernels as study_kernels

@@ -1,8 +1,10 @@
 """The main job: many datasets sampled, estimated and solved, beside the exact truth."""
 
+import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +22,13 @@ from jaxoff.methods.method import Method, model_based
 from jaxoff.runtime import ArrayLike, concrete, workflow_settings
 from jaxoff.runtime.chunks import DEFAULT_MEMORY, chunks, joined
 from jaxoff.runtime.interrupts import interruptible
+from jaxoff.runtime.tuning import earlier_tuning
 from jaxoff.sampling.bits import check_key
 from jaxoff.sampling.graph import read_request
 from jaxoff.solvers.control import solve
 from jaxoff.workflows.study import kernels
 from jaxoff.workflows.study.faults import check_faults
-from jaxoff.workflows.study.file import describe, resumed
+from jaxoff.workflows.study.file import OtherResults, describe, resumed
 from jaxoff.workflows.study.result import Head, Study, assemble, told
 
 MAX_DATASETS = 2**31
@@ -96,7 +99,6 @@ def study(
         target, _ = read_probabilities(target, mdp.available, np.dtype(np.float64), "target")
         known = not estimate_reward, not estimate_initial
         task = kernels.make_task(request, target, unseen, *known, horizon)
-        run, bytes_each = kernels.prepare(key, request, task, sorted(set(sizes)), methods)
         names = tuple(method.name for method in methods)
         several = isinstance(estimator, Sequence | Mapping)
         # A size or an estimator that was not given as a list gets no axis.
@@ -106,29 +108,49 @@ def study(
             estimator=names if several else names[0],
         )
 
-        def compute(numbers: range, limit: int | None = None) -> Iterator[kernels.Results]:
-            for part in chunks(
-                run,
-                numbers,
-                bytes_each=bytes_each,
-                memory=memory,
-                progress=progress and not limit,
-                distributed=True,
-                limit=limit,
-            ):
-                check_faults(part.estimates, names)
-                yield part
+        def planned() -> Callable[..., Iterator[kernels.Results]]:
+            run, bytes_each = kernels.prepare(key, request, task, sorted(set(sizes)), methods)
+            return functools.partial(_compute, run, bytes_each, names, memory, progress)
 
         def complete(first: kernels.Results) -> Head:
             return head._replace(optimum=None if first.achieved is None else _optimum(mdp, horizon))
 
         if output is not None:
-            return resumed(
-                Path(output), describe(key, request, task), compute, complete, num_datasets
-            )
-        parts = compute(range(num_datasets))
+            file = Path(output), describe(key, request, task)
+            return _continued(lambda: resumed(*file, planned(), complete, num_datasets))
+        parts = planned()(range(num_datasets))
         first = next(parts)
         return assemble(complete(first), told(task.settings), joined([first, *parts])._asdict())
+
+
+def _compute(
+    run: Callable[[np.ndarray], kernels.Results],
+    bytes_each: float,
+    names: tuple[str, ...],
+    memory: float,
+    progress: bool,
+    numbers: range,
+    limit: int | None = None,
+) -> Iterator[kernels.Results]:
+    for part in chunks(
+        run,
+        numbers,
+        bytes_each=bytes_each,
+        memory=memory,
+        progress=progress and not limit,
+        distributed=True,
+        limit=limit,
+    ):
+        check_faults(part.estimates, names)
+        yield part
+
+
+def _continued(resume: Callable[[], Study]) -> Study:
+    """Resume a file with today's samplers or, if they did not write it, with the earlier ones."""
+    with contextlib.suppress(OtherResults):
+        return resume()
+    with earlier_tuning():
+        return resume()
 
 
 def _free_key(key: PRNGKeyArray) -> PRNGKeyArray:

@@ -28,6 +28,10 @@ from jaxoff.workflows.study.result import Head, Study, assemble, told
 FORMAT, VERSION = "jaxoff-study", 1
 
 
+class OtherResults(ValueError):
+    """A file's first chunk differs from the one computed now."""
+
+
 class _Stored(NamedTuple):
     head: Head
     settings: dict[str, Any]
@@ -150,7 +154,7 @@ def _check_same(
     if different := [name for name, x in asked.items() if found.get(name) != x]:
         raise ValueError(f"{path} holds a study with another {different[0]}; use another output")
     if stored.parts and not all(map(_agree, stored.parts[0], first)):
-        raise ValueError(
+        raise OtherResults(
             f"the results in {path} do not come out the same now, so an estimator, jaxoff or the "
             "kind of device has changed; use another output (load_study still reads this one)"
         )

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxoff as jo
+from jaxoff.runtime import tuning
 from jaxoff.workflows.study import kernels as study_kernels
 from tests.helpers import REF_BEHAVIOR, REF_TARGET
 
@@ -61,6 +62,17 @@ def test_a_file_of_another_study_is_left_as_it_is(tmp_path):
     assert path.read_bytes() == before
 
 
+def test_a_file_resumes_with_the_samplers_that_began_it(tmp_path, monkeypatch):
+    constants, path = tuning.tuning(), tmp_path / "study.jsonl"
+    monkeypatch.setattr(tuning, "on_cpu", lambda: False)
+    monkeypatch.setattr(tuning, "_ACCELERATOR", constants._replace(**tuning._EARLIER))
+    jo.study(*PROBLEM, 100, 8, output=path)
+    earlier = jo.study(*PROBLEM, 100, 16).estimates
+    monkeypatch.setattr(tuning, "_ACCELERATOR", constants)
+    assert not np.allclose(jo.study(*PROBLEM, 100, 16).estimates, earlier)
+    np.testing.assert_allclose(jo.study(*PROBLEM, 100, 16, output=path).estimates, earlier, 1e-13)
+
+
 def test_version_1_opens_whole(tmp_path):
     (tmp_path / "old.jsonl").write_text(VERSION_1)
     study = jo.load_study(tmp_path / "old.jsonl")
@@ -97,6 +109,7 @@ def test_two_processes_of_two_devices_give_the_result_of_one(tmp_path):
 )"""
     script = script.replace("initialize()", launch).replace("10**7", "300, memory=2**21")
     code = f"""{SETUP}
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 2)
 {script}
 assert (jax.local_device_count(), jax.device_count()) == (2, 4)
@@ -117,9 +130,9 @@ with open("study.jsonl", "rb") as held:
     assert jo.load_study(tmp_path / "large.jsonl").num_datasets == 300
     results = [np.load(tmp_path / f"{x}.npy") for x in "01"]
     results.append(jo.load_study(tmp_path / "study.jsonl").estimates)
-    np.testing.assert_allclose(
-        results, [jo.study(*PROBLEM, [100, 10**9], 1001).estimates] * 3, 1e-13
-    )
+    with jax.default_device("cpu"):
+        alone = jo.study(*PROBLEM, [100, 10**9], 1001).estimates
+    np.testing.assert_allclose(results, [alone] * 3, 1e-13)
 
 
 def test_a_sweep_compiles_once_for_each_sampler():
