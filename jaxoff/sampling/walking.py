@@ -11,28 +11,17 @@ from typing import NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, UInt32
+from jaxtyping import Bool, Int, UInt32
 
-from jaxoff.runtime import (
-    Array,
-    Reduction,
-    anywhere,
-    cast,
-    divide,
-    lookup,
-    namespace,
-    promoting,
-    pytree,
-    run_heads,
-    run_starts,
-    scatter,
-)
+from jaxoff.runtime import Array, anywhere, cast, lookup, namespace, promoting, pytree, scatter
 from jaxoff.runtime.batching import batch_last
+from jaxoff.runtime.memo import remembering
 from jaxoff.runtime.tuning import tuning
 from jaxoff.sampling import bits
+from jaxoff.sampling.alias import alias_tables
 from jaxoff.sampling.bits import Word
 from jaxoff.sampling.draws import whole_dtype
-from jaxoff.sampling.graph import Draw, Graph
+from jaxoff.sampling.graph import Draw, Graph, Request
 
 T = TypeVar("T")
 MAX_STEPS = 2**31 - 2**24  # A walk counts in int32, which halves the memory that it touches.
@@ -52,6 +41,8 @@ class Tables:
             arcs that leave the same node.
         alias_bits: The mask of those bits.
         first_start: The arcs before this one are steps.
+        lanes: How many lanes count one dataset's steps.
+        episodes_per_lane: How many episodes each lane walks when they are recorded.
     """
 
     follow: bits.Packed
@@ -59,6 +50,8 @@ class Tables:
     alias_bits: UInt32[Array, ""]
     first_start: Int[Array, ""]
     step_limit: Int[Array, ""] | None
+    lanes: int = jax.tree.static()
+    episodes_per_lane: int = jax.tree.static()
 
     @property
     def rest(self) -> int:
@@ -98,7 +91,17 @@ def tables(graph: Graph) -> Tables:
     mask = lookup(masks, (masks < place.max()).sum())
     choice = bits.from_fraction(xp.where(threshold < 1, threshold, 0))
     choice = choice._replace(low=choice.low & ~mask | place)
-    return Tables(bits.packed(follow), bits.packed(choice), mask, first[-1], graph.step_limit)
+    # Small models get their parallelism from a batch of datasets. Large ones are not batched, so
+    # they need several lanes for each dataset.
+    lanes = max(min((len(alias) + 1) // 1024, 64), tuning().lanes[0]), tuning().episodes_per_lane
+    words = bits.packed(follow), bits.packed(choice)
+    return Tables(*words, mask, first[-1], graph.step_limit, *lanes)
+
+
+@remembering
+def tables_for(request: Request) -> Tables:
+    """Prepare a request's graph for walking, or return the tables that it was last given."""
+    return tables(request.graph)
 
 
 def lanes_of(
@@ -162,66 +165,20 @@ def _move(table: Tables, lanes: _Lanes, random: bits.Packed) -> tuple[_Lanes, In
 
 @batch_last
 def _draw(table: Tables, items: tuple[Word, Int[Array, " D"]]) -> tuple[Array, Array]:
-    # Small models get their parallelism from a batch of datasets. Large ones are not batched, so
-    # they need several lanes for each dataset.
-    size, batch = table.rest + 1, len(items[1])
-    lanes = min(max(size // 1024, tuning().lanes[0]), 64)
+    size, batch, lanes = table.rest + 1, len(items[1]), table.lanes
     if size * batch >= 2**31:
         raise ValueError(f"{batch:,} datasets of {size:,} counts are too many for one batch")
-    first = jnp.tile(jnp.arange(batch, dtype=jnp.int32) * size, lanes)
+    first = jnp.repeat(jnp.arange(batch, dtype=jnp.int32) * size, lanes)
 
     def visit(counts: Array, arcs: Array) -> Array:
-        return scatter(counts, (arcs + first[None]).ravel(), 1)
+        # Resting lanes write nowhere: on a GPU, the writes are most of a walk's cost.
+        place = jnp.where(arcs < table.rest, arcs + first[None], len(counts))
+        return counts.at[place.ravel()].add(1, mode="drop", wrap_negative_indices=False)
 
+    # A dataset's lanes are put side by side, so that neighbours write to nearby counts.
+    shares = lanes_of(items[0], jnp.minimum(items[1], MAX_STEPS), lanes)
+    streams, quota = jax.tree.map(lambda x: x.reshape(lanes, batch).T.ravel(), shares)
     empty = jnp.zeros(batch * size, jnp.int32)
-    streams, quota = lanes_of(items[0], jnp.minimum(items[1], MAX_STEPS), lanes)
     counts, finished = fold(table, streams, quota, MAX_STEPS // lanes, visit, empty)
-    fits = finished.reshape(lanes, batch).all(axis=0) & (items[1] < MAX_STEPS)
+    fits = finished.reshape(batch, lanes).all(axis=1) & (items[1] < MAX_STEPS)
     return counts.reshape(batch, size)[:, :-1].astype(whole_dtype()).T, fits
-
-
-def alias_tables(
-    law: Int[Array, " E"], weight: Float[Array, " E"]
-) -> tuple[Float[Array, " E"], Int[Array, " E"]]:
-    """Return the alias method's thresholds and aliases for several distributions at once.
-
-    `law` is sorted, and gives the distribution that each entry belongs to. To draw, pick one of a
-    distribution's entries uniformly; keep it with the probability of its threshold, and take its
-    alias otherwise. An entry of weight 0 is never kept and is nobody's alias.
-
-    Entries below their distribution's average are *light*, and the others *heavy*. Running sums of
-    the lights' deficits and of the heavies' excesses tell which heavy entry fills up which light
-    one (Hübschle-Schneider and Sanders, 2019). The sums are in integers, so they are exact.
-    """
-    xp, size = namespace(law, weight), len(law)
-    whole = np.dtype(np.int64) if xp is np else jax.dtypes.canonicalize_dtype(int)
-    head = run_heads(run_starts(law))
-
-    def per_law(x: Array, reduction: Reduction = "add") -> Array:
-        return lookup(scatter(xp.zeros(size, x.dtype), head, x, reduction), head)
-
-    def running(x: Array) -> Array:
-        total = xp.cumsum(x, dtype=whole)  # May wrap around; differences are exact all the same.
-        return total - lookup(total - x, head)
-
-    width = per_law(xp.ones(size, whole))
-    share = divide(weight, per_law(weight)) * width
-    unit = (2**30 if whole == np.int32 else 2**62) // width
-    # The float sum's error would all land on one entry; an exact sum takes it out.
-    share = divide(share, per_law(xp.round(share * unit).astype(whole)) / (unit * width))
-    heavy = (share >= 1) | (share == per_law(share, "max"))
-    surplus = xp.round(share * unit).astype(whole) - unit
-    deficit, excess = xp.where(heavy, 0, xp.maximum(-surplus, 0)), xp.maximum(surplus, 0) * heavy
-    place = xp.where(heavy, running(excess), running(deficit) - deficit)
-
-    # In this order, an entry's alias is the next heavy entry of its distribution, or else the last.
-    order = xp.lexsort((~heavy, place, head))
-    heavy, place, deficit, share = (lookup(x, order) for x in (heavy, place, deficit, share))
-    passed = xp.cumsum(heavy, dtype=np.int32)
-    heavies = scatter(xp.zeros(size + 1, np.int32), xp.where(heavy, passed - 1, size), order, "set")
-    alias = lookup(heavies, xp.minimum(passed, per_law(passed, "max") - 1))
-    threshold = xp.where(heavy, xp.clip(1 - (running(deficit) - place) / unit, 0, 1), share)
-    return (
-        scatter(xp.zeros_like(threshold), order, threshold, "set"),
-        scatter(xp.zeros_like(alias), order, alias, "set"),
-    )
