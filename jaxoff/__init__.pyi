@@ -20,6 +20,7 @@ from .data.mdp import MDP as MDP
 from .data.tally import count as count
 from .derivatives.gradient import sensitivity as sensitivity
 from .estimators.model import estimate as estimate
+from .methods.error import study_error as study_error
 from .sampling.counts import sample_counts as sample_counts
 from .sampling.episodes import sample_episodes as sample_episodes
 from .solvers.control import Solution as Solution

@@ -2,7 +2,11 @@
 
 from jaxoff.decisions.iteration import Choice
 from jaxoff.decisions.proposal import Proposal, propose
-from jaxoff.decisions.published import baseline_bootstrapping, lower_bound_penalty
+from jaxoff.decisions.published import (
+    baseline_bootstrapping,
+    lower_bound_penalty,
+    soft_baseline_bootstrapping,
+)
 
 __all__ = [
     "Choice",
@@ -10,4 +14,5 @@ __all__ = [
     "baseline_bootstrapping",
     "lower_bound_penalty",
     "propose",
+    "soft_baseline_bootstrapping",
 ]

@@ -1,4 +1,4 @@
-"""Two published ways to choose a policy from data: SPIBB, and a Bernstein penalty."""
+"""Published ways to choose a policy from data: the forms of SPIBB, and a Bernstein penalty."""
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +13,7 @@ from jaxoff.decisions.iteration import Choice, iterate
 from jaxoff.estimators.model import estimate
 from jaxoff.estimators.moments import informative_steps, sample_variances
 from jaxoff.estimators.unseen import Unseen
-from jaxoff.runtime import Array, ArrayLike, cast, kernel, promoting
+from jaxoff.runtime import Array, ArrayLike, bisect, cast, divide, kernel, namespace, promoting
 from jaxoff.solvers.backup import lookahead, on_device
 
 SCALE = 0.01
@@ -30,6 +30,7 @@ def baseline_bootstrapping(
     threshold: ArrayLike = 10,
     behavior: ArrayLike = None,
     unseen: Unseen = "pooled",
+    at_most: bool = False,
 ) -> Choice:
     """Find the estimated model's best policy that equals the baseline on thinly sampled pairs.
 
@@ -46,6 +47,7 @@ def baseline_bootstrapping(
         threshold: The steps that a pair needs before its probability may change.
         behavior: The logging policy b, which is the baseline. By default, the logged frequencies.
         unseen: The rule for a pair without data, as in `jo.estimate`. The paper's is "terminate".
+        at_most: Let a thinly sampled pair lose probability, though never gain it: Pi_<=b-SPIBB.
 
     >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.chain(2), np.full((2, 2), 0.5), 100)
     >>> jo.decisions.baseline_bootstrapping(counts, 0.9).policy.tolist()
@@ -53,24 +55,101 @@ def baseline_bootstrapping(
     """
     model = estimate(counts, discount, reward, initial, unseen=unseen)
     threshold = checks.scalar("threshold", threshold, 0, np.inf)
-    given = frequencies(counts) if behavior is None else behavior
-    baseline, valid = read_probabilities(
-        given, model.available, model.probability.dtype, "behavior"
-    )
+    baseline, valid = _baseline(counts, behavior, model)
     free = (counts.visits >= threshold) & model.available
-    return _bootstrapped(model, baseline, free, valid & (threshold >= 0))
+    return _bootstrapped(model, baseline, free, valid & (threshold >= 0), bool(at_most))
+
+
+def _baseline(counts: Counts, behavior: ArrayLike, model: MDP) -> tuple[Array, Array]:
+    given = frequencies(counts) if behavior is None else behavior
+    return read_probabilities(given, model.available, model.probability.dtype, "behavior")
+
+
+@kernel("at_most")
+def _bootstrapped(model: MDP, baseline: Array, free: Array, valid: Array, at_most: bool) -> Choice:
+    model = on_device(model)
+    # Each action may take up to `room` of the mass that can move, and the best are served first.
+    kept = jnp.where(free | at_most, 0, baseline)
+    movable = (baseline - kept).sum(axis=1, keepdims=True)
+    room, order = jnp.where(free, movable, baseline - kept), np.arange(model.num_actions)
+
+    def respond(q: Float[Array, "S A"]) -> tuple[Array, Array]:
+        own, other = q[:, :, None], q[:, None]
+        ahead = (other > own) | ((other == own) & (order[None] < order[:, None])[None])
+        left = movable - jnp.where(ahead, room[:, None], 0).sum(axis=2)
+        return kept + jnp.clip(left, 0, room), jnp.zeros_like(q[:, 0])
+
+    return iterate(model, baseline, respond, slack=0).flagged(valid)
+
+
+@promoting
+def soft_baseline_bootstrapping(
+    counts: Counts,
+    discount: ArrayLike,
+    reward: ArrayLike = None,
+    initial: ArrayLike = None,
+    *,
+    budget: ArrayLike = 2,
+    confidence: ArrayLike = 0.95,
+    behavior: ArrayLike = None,
+    unseen: Unseen = "pooled",
+) -> Choice:
+    """Find the estimated model's best policy that strays little from the baseline where unsure.
+
+    This is Exact-Soft-SPIBB (Nadjahi, Laroche and Tachet des Combes, 2019). In each state,
+
+        sum_a e(s, a) |pi(a | s) - b(a | s)| <= budget,    e = sqrt(2 ln(2 S A / delta) / n),
+
+    where n is the pair's count and delta = 1 - confidence, which may be 1. A pair without data
+    keeps the baseline's probability. The other arguments are those of `baseline_bootstrapping`.
+
+    >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.chain(2), np.full((2, 2), 0.5), 100)
+    >>> jo.decisions.soft_baseline_bootstrapping(counts, 0.9).policy.tolist()
+    [[0.0, 1.0], [0.0, 1.0]]
+    """
+    model = estimate(counts, discount, reward, initial, unseen=unseen)
+    budget = checks.scalar("budget", budget, 0, np.inf, "[)")
+    risk = 1 - checks.scalar("confidence", confidence, 0, 1, "[)")
+    baseline, valid = _baseline(counts, behavior, model)
+    allowed = budget / (2 * namespace(risk).log(2 * baseline.size / risk)) ** 0.5
+    visits, allowed = as_floats(counts).visits, cast(allowed, baseline.dtype)
+    return _softly_bootstrapped(model, baseline, visits, allowed, valid & (allowed >= 0))
 
 
 @kernel()
-def _bootstrapped(model: MDP, baseline: Array, free: Array, valid: Array) -> Choice:
+def _softly_bootstrapped(
+    model: MDP, baseline: Array, visits: Array, allowed: Array, valid: Array
+) -> Choice:
     model = on_device(model)
-    movable = jnp.where(free, baseline, 0).sum(axis=1, keepdims=True)
+    seen = (visits > 0) & model.available
+    error = jnp.where(seen, jax.lax.rsqrt(jnp.where(seen, visits, 1)), 0)
 
     def respond(q: Float[Array, "S A"]) -> tuple[Array, Array]:
-        best = jax.nn.one_hot(jnp.where(free, q, -jnp.inf).argmax(axis=1), q.shape[1], dtype=bool)
-        return jnp.where(free, jnp.where(best, movable, 0), baseline), jnp.zeros_like(q[:, 0])
+        return _best_within(q, baseline, seen, error, allowed), jnp.zeros_like(q[:, 0])
 
     return iterate(model, baseline, respond, slack=0).flagged(valid)
+
+
+def _best_within(
+    q: Float[Array, "S A"], baseline: Array, seen: Array, error: Array, allowed: Array
+) -> Float[Array, "S A"]:
+    """Solve each state's linear program, by bisection on the price of a unit of the budget."""
+
+    def priced(price: Float[Array, "S 1"]) -> tuple[Array, Array]:
+        net = jnp.where(seen, q - price * error, -jnp.inf)
+        given = jnp.where(seen & (q + price * error < net.max(1, keepdims=True)), baseline, 0)
+        best = jax.nn.one_hot(net.argmax(axis=1), q.shape[1], dtype=q.dtype)
+        change = best * given.sum(axis=1, keepdims=True) - given
+        return change, (error * jnp.abs(change)).sum(axis=1, keepdims=True)
+
+    # At this price no move pays. The best policy mixes those on either side of the right one.
+    least = jnp.where(seen, error, 1).min(axis=1, keepdims=True)
+    top = jnp.ptp(q, axis=1, keepdims=True) / least
+    turns = jnp.finfo(q.dtype).nmant + 16
+    ends = bisect(lambda price: priced(price)[1] <= allowed, 0 * top, top, turns)
+    (bold, more), (timid, less) = map(priced, ends)
+    share = jnp.where(more > allowed, divide(allowed - less, more - less), 1)
+    return jnp.maximum(baseline + timid + share * (bold - timid), 0)
 
 
 @promoting

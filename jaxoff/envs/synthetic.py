@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 
-import jax
 import numpy as np
-from jaxtyping import PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.layout import Layout, check_cells
+from jaxoff.data.layout import check_cells
 from jaxoff.data.mdp import MDP
 from jaxoff.runtime import ArrayLike, namespace, promoting
 
@@ -27,7 +25,7 @@ def chain(num_states: int = 5, *, success: ArrayLike = 0.8, discount: ArrayLike 
     state, action, moved = np.indices((size, 2, 2))
     next_state = np.clip(state + moved * (2 * action - 1), 0, size - 1)
     probability = namespace(success).where(moved, success, 1 - success)
-    return _from_grid(state, action, next_state, probability, state / (size - 1), discount)
+    return from_grid(state, action, next_state, probability, state / (size - 1), discount)
 
 
 @promoting
@@ -42,48 +40,7 @@ def figure_one(sigma: ArrayLike = 0.5, *, discount: ArrayLike = 1.0) -> MDP:
     """
     sigma, leaves = checks.scalar("sigma", sigma, 0, 1), np.arange(2)
     probability = namespace(sigma).where(leaves, sigma, 1 - sigma)
-    return _from_grid(0, 0, leaves, probability, 1.0, discount, terminated=leaves == 1)
-
-
-@promoting
-def garnet(
-    key: PRNGKeyArray | int,
-    num_states: int = 20,
-    num_actions: int = 4,
-    branching: int = 4,
-    *,
-    discount: ArrayLike = 0.9,
-) -> MDP:
-    """Return a random model that starts at 0, from a concrete JAX key or an integer seed.
-
-    Each pair has `branching` different successors, probabilities uniform on the simplex, and a
-    reward uniform on [0, 1]. Models of equal sizes stack for `vmap`.
-
-    >>> jo.envs.garnet(0, num_states=30, num_actions=2, branching=3).probability.shape
-    (60, 3)
-    """
-    size = checks.whole_number("num_states", num_states, 1)
-    actions = checks.whole_number("num_actions", num_actions, 1)
-    branching = checks.whole_number("branching", branching, 1)
-    if branching > size:
-        raise ValueError(f"branching is {branching}, but there are only {size} states")
-    check_cells(size * actions * branching)
-    seed = key if isinstance(key, int | np.integer) else np.asarray(jax.random.key_data(key))
-    random, shape = np.random.default_rng(seed), (size, actions, branching)
-    # Floyd's method picks a uniform subset without listing all the states.
-    next_state = np.zeros(shape, np.int32)
-    for slot, top in enumerate(range(size - branching, size)):
-        pick = random.integers(0, top + 1, (size, actions, 1))
-        taken = (next_state[..., :slot] == pick).any(axis=-1)
-        next_state[..., slot] = np.where(taken, top, pick[..., 0])
-    next_state.sort(axis=-1)
-    probability, pairs = random.dirichlet(np.ones(branching), size * actions), (size, actions)
-    # The rows are already laid out, and `from_edges` would take several times their memory.
-    cells = next_state.reshape(-1, branching), np.zeros(probability.shape, bool)
-    layout = Layout(*cells, np.zeros(0, np.int32), np.ones(pairs, bool))
-    start, _ = checks.start_law(0, size, probability.dtype)
-    discount = checks.discount_factor(discount, np.True_)
-    return MDP(layout, probability, random.random(pairs), None, start, discount)
+    return from_grid(0, 0, leaves, probability, 1.0, discount, terminated=leaves == 1)
 
 
 @promoting
@@ -123,7 +80,7 @@ def gridworld(
     next_state = np.clip(state // width + down, 0, height - 1) * width
     next_state += np.clip(state % width + right, 0, width - 1)
     probability, reward = namespace(slip).where(turn == 0, 1 - slip, slip / 2), prize[next_state]
-    return _from_grid(state, action, next_state, probability, reward, discount, reward != 0)
+    return from_grid(state, action, next_state, probability, reward, discount, reward != 0)
 
 
 @promoting
@@ -144,10 +101,10 @@ def riverswim(num_states: int = 6, *, discount: ArrayLike = 0.95) -> MDP:
     reward = np.zeros_like(probability)
     reward[0, 0, 0], reward[-1, 1, 2] = 5, 10_000
     next_state = np.clip(state + move, 0, size - 1)
-    return _from_grid(state, action, next_state, probability, reward, discount)
+    return from_grid(state, action, next_state, probability, reward, discount)
 
 
-def _from_grid(
+def from_grid(
     state: ArrayLike,
     action: ArrayLike,
     next_state: ArrayLike,

@@ -8,6 +8,7 @@ from jaxoff.importance.estimators import (
     self_normalized,
     vanilla,
 )
+from jaxoff.importance.normalized import magic, weighted_doubly_robust, weighted_per_decision
 from jaxoff.importance.theory import Mismatch, growth_rate, log_required_episodes, mismatch
 from jaxoff.importance.weights import Weights, weigh
 
@@ -18,10 +19,13 @@ __all__ = [
     "doubly_robust",
     "growth_rate",
     "log_required_episodes",
+    "magic",
     "marginalized",
     "mismatch",
     "per_decision",
     "self_normalized",
     "vanilla",
     "weigh",
+    "weighted_doubly_robust",
+    "weighted_per_decision",
 ]

@@ -1,6 +1,8 @@
 """The doubly robust estimator: a model's value, corrected by its weighted errors."""
 
 import dataclasses
+import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -58,6 +60,18 @@ def doubly_robust(
     1.0
     """
     num_folds = checks.whole_number("num_folds", num_folds, 2)
+    compute = functools.partial(_doubly_robust, num_folds=num_folds)
+    return with_model(compute, weights, model, reward, initial)
+
+
+def with_model(
+    estimator: Callable[..., Estimate],
+    weights: Weights,
+    model: MDP | None,
+    reward: ArrayLike,
+    initial: ArrayLike,
+) -> Estimate:
+    """Check what is known of the model, and run `estimator(weights, initial, model, reward)`."""
 
     def compute(weights: Weights) -> Estimate:
         shape = weights.target.shape
@@ -66,7 +80,7 @@ def doubly_robust(
         known = None if reward is None else checks.numeric("reward", reward, shape)
         if known is not None:
             checks.finite("reward", known)
-        return _doubly_robust(*read_initial(weights, initial), model, known, num_folds)
+        return estimator(*read_initial(weights, initial), model, known)
 
     return checked(compute, FAILURE, weights)
 
@@ -90,24 +104,36 @@ def _doubly_robust(
     cells: Cells | None = None,
     logged: Array | None = None,
 ) -> Estimate:
-    episodes, dtype = weights.episodes, weights.decay.dtype
-    if model is not None:
-        start, errors = _errors(weights, model, initial, logged)
-    else:
-        located, fold = cells or find_cells(episodes), cluster_of(episodes) % num_folds
-
-        def fitted(found: tuple[Array, Array], index: Array) -> tuple[tuple, None]:
-            own = fold == index
-            others = recount(episodes, *located, (~own).astype(dtype))
-            model = estimate(others, weights.discount, reward, 0)
-            start, errors = _errors(weights, model, initial, logged)
-            errors = jnp.where(jnp.append(own, False)[episodes.episode], errors, found[1])
-            return (jnp.where(own, start, found[0]), errors), None
-
-        empty = jnp.zeros(len(fold), dtype), jnp.zeros_like(weights.decay)
-        (start, errors), _ = jax.lax.scan(fitted, empty, jnp.arange(num_folds))
+    start, errors = predictions(weights, initial, model, reward, num_folds, cells, logged)
     weighted = jnp.where(weights.log_weight > -jnp.inf, jnp.exp(weights.log_weight) * errors, 0)
     return average(weights, start + weights.total(weighted))
+
+
+def predictions(
+    weights: Weights,
+    initial: Array | None,
+    model: MDP | None,
+    reward: Array | None,
+    num_folds: int,
+    cells: Cells | None = None,
+    logged: Array | None = None,
+) -> tuple[Float[Array, " N"] | Float[Array, ""], Float[Array, " T"]]:
+    """Return `_errors` of the model, or else of one fitted to the other folds, if there are any."""
+    if model is not None:
+        return _errors(weights, model, initial, logged)
+    episodes, dtype = weights.episodes, weights.decay.dtype
+    located, fold = cells or find_cells(episodes), cluster_of(episodes) % num_folds
+
+    def fitted(found: tuple[Array, Array], index: Array) -> tuple[tuple, None]:
+        own = fold == index
+        others = recount(episodes, *located, (~own | (num_folds == 1)).astype(dtype))
+        model = estimate(others, weights.discount, reward, 0)
+        start, errors = _errors(weights, model, initial, logged)
+        errors = jnp.where(jnp.append(own, False)[episodes.episode], errors, found[1])
+        return (jnp.where(own, start, found[0]), errors), None
+
+    empty = jnp.zeros(len(fold), dtype), jnp.zeros_like(weights.decay)
+    return jax.lax.scan(fitted, empty, jnp.arange(num_folds))[0]
 
 
 def _errors(

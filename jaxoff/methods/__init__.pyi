@@ -3,6 +3,7 @@ from .choices import lower_bound_penalty as lower_bound_penalty
 from .choices import optimal as optimal
 from .choices import pessimistic as pessimistic
 from .choices import safe_improvement as safe_improvement
+from .choices import soft_baseline_bootstrapping as soft_baseline_bootstrapping
 from .intervals import approximate_interval as approximate_interval
 from .intervals import certified_interval as certified_interval
 from .intervals import verdict as verdict

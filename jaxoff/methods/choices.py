@@ -1,6 +1,7 @@
 """Methods that choose a policy, whose true value and regret a study measures."""
 
 import functools
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from jaxoff import decisions, robust
 from jaxoff.data import checks
 from jaxoff.data.blocks import Tallied
+from jaxoff.data.mdp import MDP
 from jaxoff.data.tally import count_cells
 from jaxoff.decisions import advice
 from jaxoff.decisions.proposal import Search
@@ -27,14 +29,15 @@ def optimal(estimator: Estimator = sample_mean) -> Method:
     ('optimal', 'optimal_minimax')
     """
 
-    def run(data: Dataset) -> Outcome:
-        model = data.model(estimator)
-        best = solve(model)
-        value = jnp.where(model.initial > 0, model.initial * best.values, 0).sum()
-        return Outcome(jnp.where(best.converged, value, jnp.nan), policy=best.policy)
-
     suffix = "" if estimator is sample_mean else "_" + model_based(estimator).name
-    return Method("optimal" + suffix, run)
+    return Method("optimal" + suffix, lambda data: optimal_outcome(data.model(estimator)))
+
+
+def optimal_outcome(model: MDP) -> Outcome:
+    """Return a model's optimal policy and its value from the start, or NaN if it has none."""
+    best = solve(model)
+    value = jnp.where(model.initial > 0, model.initial * best.values, 0).sum()
+    return Outcome(jnp.where(best.converged, value, jnp.nan), policy=best.policy)
 
 
 @functools.lru_cache(maxsize=64)
@@ -91,7 +94,9 @@ def lower_bound_penalty(
 
 
 @functools.lru_cache(maxsize=64)
-def baseline_bootstrapping(threshold: float = 10, *, known_behavior: bool = True) -> Method:
+def baseline_bootstrapping(
+    threshold: float = 10, *, known_behavior: bool = True, at_most: bool = False
+) -> Method:
     """Choose by `jo.decisions.baseline_bootstrapping`, and report its estimated value.
 
     The baseline is the true logging policy, as in the paper, or else the logged frequencies.
@@ -100,16 +105,35 @@ def baseline_bootstrapping(threshold: float = 10, *, known_behavior: bool = True
     >>> jo.methods.baseline_bootstrapping(20).name
     'baseline_bootstrapping_20'
     """
+    choose = functools.partial(
+        decisions.baseline_bootstrapping, threshold=threshold, at_most=at_most
+    )
+    name = f"baseline_bootstrapping{'_at_most' * at_most}_{threshold:g}"
+    return _from_baseline(name, choose, known_behavior)
 
+
+@functools.lru_cache(maxsize=64)
+def soft_baseline_bootstrapping(
+    budget: float = 2, *, confidence: float = 0.95, known_behavior: bool = True
+) -> Method:
+    """Choose by `jo.decisions.soft_baseline_bootstrapping`, as `baseline_bootstrapping` does.
+
+    >>> jo.methods.soft_baseline_bootstrapping(0.5).name
+    'soft_baseline_bootstrapping_0.5'
+    """
+    choose = functools.partial(
+        decisions.soft_baseline_bootstrapping, budget=budget, confidence=confidence
+    )
+    return _from_baseline(f"soft_baseline_bootstrapping_{budget:g}", choose, known_behavior)
+
+
+def _from_baseline(name: str, choose: Callable[..., decisions.Choice], known: bool) -> Method:
     def run(data: Dataset) -> Outcome:
-        known = data.counts, data.discount, data.known_reward, data.initial
-        behavior = data.behavior if known_behavior else None
-        found = decisions.baseline_bootstrapping(
-            *known, threshold=threshold, behavior=behavior, unseen=data.unseen
-        )
+        problem = data.counts, data.discount, data.known_reward, data.initial
+        found = choose(*problem, behavior=data.behavior if known else None, unseen=data.unseen)
         return Outcome(found.value, policy=found.policy)
 
-    return Method(f"baseline_bootstrapping_{threshold:g}" + "_fitted" * (not known_behavior), run)
+    return Method(name + "_fitted" * (not known), run)
 
 
 @functools.lru_cache(maxsize=64)

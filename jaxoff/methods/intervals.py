@@ -148,10 +148,11 @@ def _method(rewards: _Range, returns: _Range, confidence: float, part: Part, bet
         if part == "pairwise" or episodes is None:
             found = parts.pairwise_part(counts, question, parts.MAX_ITERATIONS)
         elif part == "betting":
-            found = parts.betting_part(episodes, question, discount_stops=True)
+            found = parts.betting_part(episodes, question, discount_stops=data.discount_stops)
         else:
             room = min(counts.cells.count.size, episodes.capacity)
-            found, fits = parts.all_parts(data.key, episodes, question, bets, True, room)
+            stops = data.discount_stops
+            found, fits = parts.all_parts(data.key, episodes, question, bets, stops, room)
             valid &= fits
         return Outcome(model_based().run(data).value, parts.intersect(found, valid))
 

@@ -14,7 +14,7 @@ from jaxoff.data.episodes import Episodes
 from jaxoff.data.mdp import MDP
 from jaxoff.estimators.model import estimate
 from jaxoff.estimators.rewards import OutcomeRewards
-from jaxoff.estimators.transitions import Estimator, name_of, sample_mean
+from jaxoff.estimators.transitions import Estimator, name_of, projected, sample_mean
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.runtime import Array, pytree
 from jaxoff.solvers.evaluation import value
@@ -28,7 +28,8 @@ class Dataset:
         counts: The data.
         episodes: The same data as whole episodes, if any method of the study asks for them.
         key: Randomness for the method's own use, independent of the data.
-        behavior: The policy that collected the data.
+        behavior: The policy that collected the data. If states are hidden behind labels, it is
+            how often that policy takes each action at each label.
         target: The policy to evaluate.
         discount: The model's discount.
         reward: The mean rewards, if they depend only on the pair and are not to be estimated.
@@ -39,7 +40,7 @@ class Dataset:
         step_limit: The number of steps after which episodes were cut off, if any.
         outcome_reward: The reward of each outcome, if that is known and the means are not.
             `jo.estimate` takes it as its `reward`.
-        discount_stops: Whether the discount stopped the episodes, as it does in a study.
+        discount_stops: Whether the discount stopped the episodes.
     """
 
     counts: Counts
@@ -63,6 +64,11 @@ class Dataset:
 
     def model(self, estimator: Estimator = sample_mean) -> MDP:
         """Estimate a model with the study's settings."""
+        if estimator is projected and not self.discount_stops:
+            raise ValueError(
+                "projected expects the discount to stop episodes, and would never converge with "
+                "discount_stops=False"
+            )
         known = self.discount, self.known_reward, self.initial
         return estimate(self.counts, *known, unseen=self.unseen, estimator=estimator)
 

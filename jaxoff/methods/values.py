@@ -14,10 +14,12 @@ from jaxoff.estimators.thinning import first_sample_counts, fixed_sample_counts
 from jaxoff.methods.method import Dataset, Method, Outcome, model_based
 from jaxoff.runtime import lookup
 
+_WITH_MODEL = importance.doubly_robust, importance.weighted_doubly_robust, importance.magic
+
 
 @functools.lru_cache(maxsize=64)
 def importance_sampling(
-    estimator: Callable[[importance.Weights], importance.Estimate] = importance.vanilla,
+    estimator: Callable[..., importance.Estimate] = importance.vanilla,
 ) -> Method:
     """Run an estimator from `jo.importance`, or your own function of `Weights`.
 
@@ -40,15 +42,16 @@ def importance_sampling(
             episodes = dataclasses.replace(episodes, reward=paid)
         if plain is not importance.marginalized and data.step_limit is not None:
             horizon = min(data.step_limit, horizon or data.step_limit)
-        if plain in (importance.marginalized, importance.doubly_robust):
+        if plain in (importance.marginalized, *_WITH_MODEL):
             known["initial"] = data.initial
-        if plain is importance.doubly_robust:
+        if plain in _WITH_MODEL:
             known["reward"] = data.reward
         problem = episodes, data.target, data.discount
         weights = importance.weigh(
             *problem, discount_stops=data.discount_stops, behavior=data.behavior, horizon=horizon
         )
-        return Outcome(estimator(weights, **known).value, horizon=horizon)
+        key = [data.key] if plain is importance.magic else []
+        return Outcome(estimator(*key, weights, **known).value, horizon=horizon)
 
     return Method(getattr(plain, "__name__", "importance_sampling"), run, needs_episodes=True)
 

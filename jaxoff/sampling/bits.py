@@ -3,6 +3,7 @@
 Words are pairs of uint32, so that the stream needs no x64; with it, the same bits come sooner.
 """
 
+import functools
 from typing import NamedTuple, TypeAlias
 
 import jax
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, PRNGKeyArray, UInt, UInt32, UInt64
 
-from jaxoff.runtime import Array, ArrayLike, namespace
+from jaxoff.runtime import Array, ArrayLike, kernel, namespace
 
 
 class Word(NamedTuple):
@@ -31,6 +32,7 @@ def word(number: int) -> Word:
     return Word(np.uint32(number >> 32), np.uint32(number & 0xFFFFFFFF))
 
 
+_THREEFRY = "threefry2x32"
 _GAMMA = 0x9E3779B97F4A7C15
 _ROUNDS = (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)
 
@@ -131,6 +133,26 @@ def seed(key: PRNGKeyArray, stage: ArrayLike = 0) -> Word:
     for index in range(0, len(data), 2):
         state = output(_add(advance(state), Word(data[index], data[min(index + 1, len(data) - 1)])))
     return state
+
+
+@kernel()
+def dataset_keys(key: PRNGKeyArray, datasets: UInt32[Array, " D"]) -> Array:
+    """Return `fold_in(key, i)` for each dataset number i."""
+    # Under `vmap`, an "rbg" generator draws the whole batch from its first key.
+    fold = functools.partial(jax.random.fold_in, key)
+    return jax.vmap(fold)(datasets) if _is_threefry(key) else jax.lax.map(fold, datasets)
+
+
+def side_key(key: PRNGKeyArray, use: int) -> PRNGKeyArray:
+    """Return a key independent of `key`'s dataset, of a kind whose draws ignore the batch."""
+    if not _is_threefry(key):
+        words = jnp.stack(seed(key, stage=np.uint32(2**32 - 1)))
+        key = jax.random.wrap_key_data(words, impl=_THREEFRY)
+    return jax.random.fold_in(key, use)
+
+
+def _is_threefry(key: PRNGKeyArray) -> bool:
+    return jax.random.key_impl(key) == _THREEFRY
 
 
 def uniform(bits: Word, dtype: np.dtype) -> Float[Array, "..."]:

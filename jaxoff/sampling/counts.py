@@ -35,12 +35,13 @@ def sample_counts(
     num_episodes: ArrayLike,
     *,
     step_limit: int | None = None,
+    discount_stops: bool = True,
     sampler: Sampler | None = None,
 ) -> Counts:
     """Draw the counts of `num_episodes` episodes, with exactly their joint law.
 
-    Each step stops its episode with probability 1 - discount; it then shows its action and
-    reward, but no outcome. Few episodes are walked, and many cost no more than a fixed amount.
+    By default each step stops its episode with probability 1 - discount; it then shows its action
+    and reward, but no outcome. Few episodes are walked, and many cost no more than a fixed amount.
     A dataset holds up to about 2e9 steps, or 9e15 with x64; more is refused, or flagged in
     `Counts.valid` if only traced inputs show it.
 
@@ -50,13 +51,15 @@ def sample_counts(
         behavior: The policy that acts: [S, A] probabilities or [S] actions.
         num_episodes: How many episodes. It may be traced.
         step_limit: Cut each episode off after this many steps.
+        discount_stops: If False, episodes run until they terminate or meet the step limit, as
+            in a real log, and the discount applies only afterwards.
         sampler: One of `jo.sampling`, instead of the automatic choice.
 
     >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.figure_one(0.5), [0, 0], 1000)
     >>> int(counts.to_dense()[0, 0, 1])
     1000
     """
-    request = read_request(mdp, behavior, step_limit)
+    request = read_request(mdp, behavior, step_limit, discount_stops=discount_stops)
     bits.check_key(key)
     if concrete(num_episodes):
         size = checks.whole_number("num_episodes", num_episodes, 0)

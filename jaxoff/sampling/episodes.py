@@ -54,8 +54,9 @@ def sample_episodes(
     capacity: int | None = None,
     *,
     step_limit: int | None = None,
+    discount_stops: bool = True,
 ) -> Episodes:
-    """Draw whole episodes. Each step stops its episode with probability 1 - discount.
+    """Draw whole episodes. By default each step stops its episode with probability 1 - discount.
 
     Args:
         key: A JAX random key.
@@ -66,12 +67,14 @@ def sample_episodes(
             default the arrays fit exactly, or under `jit` have ample room, which for a traced
             model needs `step_limit` or a concrete discount below 1.
         step_limit: Cut each episode off after this many steps.
+        discount_stops: If False, episodes run until they terminate or meet the step limit, as
+            in a real log, and the discount applies only afterwards.
 
     >>> episodes = jo.sample_episodes(jax.random.key(0), jo.envs.figure_one(0.5), [0, 0], 3)
     >>> int(episodes.terminated.sum()), episodes.num_episodes
     (3, 3)
     """
-    request = read_request(mdp, behavior, step_limit)
+    request = read_request(mdp, behavior, step_limit, discount_stops=discount_stops)
     num_episodes = checks.whole_number("num_episodes", num_episodes, 1)
     bits.check_key(key)
     room = checked_capacity(request, num_episodes, capacity)
@@ -79,9 +82,8 @@ def sample_episodes(
     episodes = _sample(key, tables, request.legend, request.valid, num_episodes, room)
     if capacity is None and concrete(episodes):
         if episodes.overflow:
-            episodes = sample_episodes(
-                key, mdp, behavior, num_episodes, 4 * room, step_limit=step_limit
-            )
+            room = checked_capacity(request, num_episodes, 4 * room)
+            episodes = _sample(key, tables, request.legend, request.valid, num_episodes, room)
         return _trimmed(episodes)
     return episodes
 
@@ -110,9 +112,12 @@ def _trimmed(episodes: Episodes) -> Episodes:
 def checked_capacity(request: Request, num_episodes: int, capacity: int | None) -> int:
     """Return the capacity to sample with, or refuse one beyond the limit."""
     if capacity is None:
-        room = ample_capacity(request, num_episodes)
-    else:
-        room = checks.whole_number("capacity", capacity, 1)
+        return within_limit(ample_capacity(request, num_episodes), num_episodes)
+    return within_limit(checks.whole_number("capacity", capacity, 1), num_episodes)
+
+
+def within_limit(room: int, num_episodes: int) -> int:
+    """Return a capacity, unless it is beyond the limit."""
     if max(room, num_episodes) > MAX_CAPACITY:
         raise ValueError(
             f"{num_episodes:.3g} episodes need room for {max(room, num_episodes):.3g} steps, and "
@@ -122,19 +127,23 @@ def checked_capacity(request: Request, num_episodes: int, capacity: int | None) 
 
 
 def ample_capacity(request: Request, num_episodes: int) -> int:
-    """Return a number of steps that the episodes exceed with probability below 1e-12.
+    """Return a number of steps that the episodes exceed with probability below 1e-12."""
+    return ample_steps(*request.lengths, request.step_limit, num_episodes)
+
+
+def ample_steps(mean: float, longest: float, step_limit: int | None, num_episodes: int) -> int:
+    """Compute `ample_capacity` from `Request.lengths`.
 
     If no state's mean remaining length exceeds H, a length's j-th moment is at most
     j! x mean x H**(j - 1), so Bernstein's inequality applies. The result is rounded up to one of
     a few sizes, so that similar requests share their compiled code.
     """
-    mean, longest = request.lengths
     if not math.isfinite(longest):
         raise ValueError("the length of these episodes is not known in advance; pass capacity")
     level = math.log(1e12)
     steps = num_episodes * mean + 2 * math.sqrt(num_episodes * mean * longest * level)
     steps += longest * level + 1
-    limit = math.inf if request.step_limit is None else request.step_limit * num_episodes
+    limit = math.inf if step_limit is None else step_limit * num_episodes
     return int(min(rounded_up(math.ceil(steps)), limit))
 
 

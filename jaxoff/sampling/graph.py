@@ -19,6 +19,7 @@ from jaxoff.runtime import (
     ArrayLike,
     cast,
     concrete,
+    divide,
     kernel,
     lookup,
     namespace,
@@ -82,14 +83,25 @@ class Legend:
     twin: Int[Array, "R K"] | None
 
 
-def build(mdp: MDP, behavior: Float[Array, "S A"], step_limit: int | None) -> tuple[Graph, Legend]:
-    """Return the graph of a checked policy. Concrete arcs of probability 0 are left out."""
+def build(
+    mdp: MDP,
+    behavior: Float[Array, "S A"],
+    step_limit: int | None,
+    *,
+    like: Legend | None = None,
+    merge_stops: bool = True,
+) -> tuple[Graph, Legend]:
+    """Return the graph of a checked policy. Concrete arcs of probability 0 are left out.
+
+    With `like`, the graph gets that one's arcs, which must include all that are possible, and so
+    shares its compiled code. Without `merge_stops`, each cell has its own arc for stopped steps.
+    """
     mdp = mdp.unshared()
     xp, layout, end = namespace(mdp, behavior), mdp.layout, mdp.num_states
     extra = 0 * mdp.probability if mdp.cell_reward is None else mdp.cell_reward
     reward = layout.per_cell(mdp.pair_reward) + extra
     taken = layout.per_cell(behavior) * mdp.probability
-    stops = _stop_weights(layout, taken, reward)
+    stops = _stop_weights(layout, taken, reward) if merge_stops else taken
     weights = [mdp.discount * taken, (1 - mdp.discount) * stops, mdp.initial]
     probability = xp.concatenate([x.ravel() for x in weights])
 
@@ -98,9 +110,12 @@ def build(mdp: MDP, behavior: Float[Array, "S A"], step_limit: int | None) -> tu
     successor = xp.where(layout.terminated, end, lookup(entered, layout.next_state)).ravel()
     source = xp.concatenate([state, state, np.full(end, end)])
     target = xp.concatenate([successor, np.full(state.size, end), entered])
-    event = possible(probability > 0)
-    order = sort_order([source[event], target[event]], [end + 1, end + 1])
-    event = cast(lookup(event, order), np.int32)
+    if like is None:
+        event = possible(probability > 0)
+        order = sort_order([source[event], target[event]], [end + 1, end + 1])
+        event, twin = cast(lookup(event, order), np.int32), _twins(layout, taken)
+    else:
+        event, twin = like.event, like.twin
 
     source, target = (cast(lookup(x, event), np.int32) for x in (source, target))
     limit = None if step_limit is None else np.int32(min(step_limit, 2**31 - 1))
@@ -108,7 +123,7 @@ def build(mdp: MDP, behavior: Float[Array, "S A"], step_limit: int | None) -> tu
     arc = scatter(
         np.full(len(probability), len(event), np.int32), event, np.arange(len(event)), "set"
     )
-    return graph, Legend(layout, reward, behavior, event, arc, _twins(layout, taken))
+    return graph, Legend(layout, reward, behavior, event, arc, twin)
 
 
 def _stop_weights(layout: Layout, taken: Array, reward: Array) -> Float[Array, "R K"]:
@@ -141,20 +156,27 @@ class Request:
     """A checked model, behavior policy and step limit.
 
     Attributes:
+        discount_stops: Whether each step stops its episode with probability 1 - discount.
         valid: False if traced inputs are invalid, or their episodes might never end.
     """
 
     mdp: MDP
     behavior: Float[Array, "S A"]
     step_limit: int | None
+    discount_stops: bool
     graph: Graph
     legend: Legend
     valid: Bool[Array, ""]
 
     @property
+    def logged(self) -> MDP:
+        """The model whose discount is the chance that a logged step is not stopped."""
+        return _logged(self.mdp, self.discount_stops)
+
+    @property
     def length_bound(self) -> float:
         """A bound on the mean episode length that needs no solve; infinite if none is known."""
-        discount = float(self.mdp.discount) if concrete(self.mdp.discount) else 1.0
+        discount = float(self.logged.discount) if concrete(self.logged.discount) else 1.0
         return min(1 / (1 - discount) if discount < 1 else np.inf, self.step_limit or np.inf)
 
     @functools.cached_property
@@ -166,34 +188,78 @@ class Request:
         if not concrete(self.mdp, self.behavior):
             return self.length_bound, self.length_bound
         with jax.ensure_compile_time_eval():
-            mean, longest = np.asarray(_lengths(self.mdp, self.behavior), float)
+            mean, longest = np.asarray(episode_lengths(self.logged, self.behavior), float)
         return float(np.fmin(mean, self.length_bound)), float(np.fmin(longest, self.length_bound))
 
 
 def read_request(
-    mdp: MDP, behavior: ArrayLike, step_limit: int | None, dtype: type[np.floating] | None = None
+    mdp: MDP,
+    behavior: ArrayLike,
+    step_limit: int | None,
+    dtype: type[np.floating] | None = None,
+    *,
+    discount_stops: bool = True,
+    like: Legend | None = None,
+    merge_stops: bool = True,
 ) -> Request:
     """Check the inputs, convert the model to any `dtype`, and build their graph.
 
     A call that repeats the one before gets the same object, and so whatever was planned for it.
+    `like` and `merge_stops` are those of `build`.
     """
     check_model(mdp)
     behavior = checks.numeric("behavior", behavior)
-    return _request(mdp, behavior, checks.limit("step_limit", step_limit), dtype)
+    limit = checks.limit("step_limit", step_limit)
+    return _request(mdp, behavior, limit, dtype, bool(discount_stops), like, merge_stops)
 
 
 @remembering
 def _request(
-    mdp: MDP, behavior: Array, step_limit: int | None, dtype: type[np.floating] | None
+    mdp: MDP,
+    behavior: Array,
+    step_limit: int | None,
+    dtype: type[np.floating] | None,
+    discount_stops: bool,
+    like: Legend | None,
+    merge_stops: bool,
 ) -> Request:
     mdp = mdp if dtype is None else mdp.astype(dtype)
     behavior, valid = read_probabilities(behavior, mdp.available, mdp.probability.dtype, "behavior")
     mdp, behavior = jax.tree.map(_plain, (mdp, behavior))
     message = "this model was built from invalid traced data; build it outside jit to see why"
     valid &= checks.require((mdp.discount >= 0) & (mdp.discount <= 1), message)
-    if step_limit is None and not (concrete(mdp.discount) and _below_one(mdp)):
-        valid &= _check_ending(mdp, behavior)
-    return Request(mdp, behavior, step_limit, *build(mdp, behavior, step_limit), valid)
+    logged = _logged(mdp, discount_stops)
+    if step_limit is None and not (concrete(logged.discount) and _below_one(logged)):
+        valid &= _check_ending(logged, behavior, discount_stops)
+    built = build(logged, behavior, step_limit, like=like, merge_stops=merge_stops)
+    return Request(mdp, behavior, step_limit, discount_stops, *built, valid)
+
+
+def rebuilt(request: Request, mdp: MDP, behavior: ArrayLike) -> Request:
+    """Make a request differentiable: it was read from these, without tangents or merged stops.
+
+    Rows are divided by their sums, so that derivatives stay among distributions.
+    """
+    mdp = on_device(mdp)
+    behavior, _ = read_probabilities(behavior, mdp.available, mdp.probability.dtype, "behavior")
+    behavior = divide(behavior, behavior.sum(axis=1, keepdims=True))
+    mdp, limit = rescaled(mdp), request.step_limit
+    logged = _logged(mdp, request.discount_stops)
+    graph, legend = build(logged, behavior, limit, like=request.legend, merge_stops=False)
+    return dataclasses.replace(request, mdp=mdp, behavior=behavior, graph=graph, legend=legend)
+
+
+def rescaled(mdp: MDP) -> MDP:
+    """Divide the start distribution and each row of an unshared model by its sum."""
+    total = mdp.layout.per_cell(mdp.layout.per_pair(mdp.probability))
+    initial = mdp.initial / mdp.initial.sum()
+    return dataclasses.replace(mdp, probability=divide(mdp.probability, total), initial=initial)
+
+
+def _logged(mdp: MDP, discount_stops: bool) -> MDP:
+    if discount_stops:
+        return mdp
+    return dataclasses.replace(mdp, discount=np.ones((), np.result_type(mdp.discount)))
 
 
 def _plain(x: Array) -> Array:
@@ -214,7 +280,8 @@ def _refuse_derivative(primals: tuple[Array], tangents: tuple[Array]) -> tuple[A
         "a sample cannot be differentiated with respect to the model or the behavior that drew it: "
         "counts are whole numbers, so the derivative would be 0 although their mean moves. To hold "
         "the data fixed, pass jax.lax.stop_gradient(mdp) and jax.lax.stop_gradient(behavior) to "
-        "the sampler. For the slope of an estimate's error, use jo.derivatives.asymptotic_variance"
+        "the sampler. For the slope of an estimate's error, use jo.study_error, or for many "
+        "episodes jo.derivatives.asymptotic_variance"
     )
 
 
@@ -222,16 +289,17 @@ def _below_one(mdp: MDP) -> bool:
     return bool(np.asarray(mdp.discount, jax.dtypes.canonicalize_dtype(mdp.probability.dtype)) < 1)
 
 
-def _check_ending(mdp: MDP, behavior: Array) -> Bool[Array, ""]:
+def _check_ending(mdp: MDP, behavior: Array, discount_stops: bool) -> Bool[Array, ""]:
     if not concrete(mdp, behavior):
         return _ends(mdp, behavior)
     with jax.ensure_compile_time_eval():
         trapped = np.asarray(traps(mdp, behavior))
-    return checks.require(
-        ~trapped,
-        "at discount 1 the behavior never ends once it reaches state {0}; use a discount below 1, "
-        "or set step_limit",
-    )
+    never = "the behavior never ends once it reaches state {0}"
+    if discount_stops:
+        message = f"at discount 1 {never}; use a discount below 1, or set step_limit"
+    else:
+        message = f"with discount_stops=False {never}; set step_limit"
+    return checks.require(~trapped, message)
 
 
 @kernel()
@@ -241,7 +309,8 @@ def _ends(mdp: MDP, behavior: Array) -> Bool[Array, ""]:
 
 
 @kernel()
-def _lengths(mdp: MDP, behavior: Array) -> Float[Array, " 2"]:
+def episode_lengths(mdp: MDP, behavior: Array) -> Float[Array, " 2"]:
+    """Return the mean length from the start and the longest from any state, or NaN."""
     mdp = on_device(mdp)
     inverse = resolvent(induce(mdp, behavior))
     lengths = inverse.apply((~mdp.terminal).astype(mdp.initial.dtype)) * inverse.ends

@@ -30,6 +30,12 @@ def tally_arcs(legend: Legend, arcs: Int[Array, " E"], valid: Bool[Array, ""]) -
     return Counts(layout, cells, stopped, _none_like(stopped), starts, valid)
 
 
+def arc_counts(legend: Legend, paths: Paths) -> Int[Array, " E"]:
+    """Count how often the paths take each arc."""
+    arcs = jnp.concatenate([paths.steps, paths.starts])
+    return scatter(jnp.zeros(len(legend.event) + 1, int), arcs, 1)[:-1]
+
+
 def is_sparse(legend: Legend, capacity: float) -> bool:
     """Tell whether giving each step its own cell is much cheaper than using the model's cells."""
     return 2 * (legend.layout.available.size + 4 * capacity) < legend.reward.size
@@ -37,10 +43,9 @@ def is_sparse(legend: Legend, capacity: float) -> bool:
 
 def tally_paths(legend: Legend, paths: Paths) -> Counts:
     """Count paths: on the model's cells or, if they are few, on one cell for each step."""
-    valid, rest = paths.valid & ~paths.overflow, len(legend.event)
+    valid = paths.valid & ~paths.overflow
     if not is_sparse(legend, len(paths.steps)):
-        arcs = scatter(jnp.zeros(rest + 1, int), jnp.concatenate([paths.steps, paths.starts]), 1)
-        return tally_arcs(legend, arcs[:-1], valid)
+        return tally_arcs(legend, arc_counts(legend, paths), valid)
     legend = jax.lax.optimization_barrier(legend)
     model, size, pairs = legend.layout, legend.reward.size, legend.layout.available.size
     event, position = events(legend, paths.steps), jnp.arange(len(paths.steps), dtype=jnp.int32)

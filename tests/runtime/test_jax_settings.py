@@ -180,8 +180,8 @@ with jax.set_mesh(mesh):
     np.testing.assert_array_equal(study(jax.random.key(0)), plain)
     log = jo.sample_episodes(jax.random.key(0), mdp, behavior, 200)
     assert abs(jo.evaluate(log, target, 0.9).value - 6) < 1
-used, stacked = set(), study_kernels._stacked
-study_kernels._stacked = lambda x: used.update(x[0].estimates.devices()) or stacked(x)
+used, stacked = set(), study_kernels.stacked
+study_kernels.stacked = lambda x: used.update(x[0].estimates.devices()) or stacked(x)
 with jax.default_device(second):
     np.testing.assert_allclose(study(key), plain, rtol=1e-12)
 assert used == {second}, used

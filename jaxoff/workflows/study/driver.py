@@ -1,46 +1,40 @@
 """The main job: many datasets sampled, estimated and solved, beside the exact truth."""
 
 import contextlib
-import dataclasses
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from jaxoff.data import checks
-from jaxoff.data.checks import read_probabilities
-from jaxoff.data.mdp import MDP, check_model
-from jaxoff.estimators.model import check_estimator
-from jaxoff.estimators.transitions import Estimator, sample_mean
-from jaxoff.estimators.unseen import RULES, Unseen
-from jaxoff.methods.method import Method, model_based
+from jaxoff.data.mdp import MDP
+from jaxoff.estimators.transitions import sample_mean
+from jaxoff.estimators.unseen import Unseen
+from jaxoff.methods.faults import check_faults
+from jaxoff.methods.task import OneEstimator, Results, read_methods, read_options
 from jaxoff.runtime import ArrayLike, concrete, workflow_settings
 from jaxoff.runtime.chunks import DEFAULT_MEMORY, chunks, joined
 from jaxoff.runtime.interrupts import interruptible
 from jaxoff.runtime.tuning import earlier_tuning
 from jaxoff.sampling.bits import check_key
-from jaxoff.sampling.graph import read_request
-from jaxoff.solvers.control import solve
-from jaxoff.workflows.study import kernels
-from jaxoff.workflows.study.faults import check_faults
-from jaxoff.workflows.study.file import OtherResults, describe, resumed
-from jaxoff.workflows.study.result import Head, Study, assemble, told
+from jaxoff.workflows.study import file, kernels, sweep
+from jaxoff.workflows.study.family import Family, Problem
+from jaxoff.workflows.study.head import Head, assemble, told
+from jaxoff.workflows.study.result import Study
 
 MAX_DATASETS = 2**31
-OneEstimator = Estimator | Method
 
 
 @interruptible()
 def study(
     key: PRNGKeyArray,
-    mdp: MDP,
-    behavior: ArrayLike,
-    target: ArrayLike,
+    mdp: MDP | Problem,
+    behavior: ArrayLike = None,
+    target: ArrayLike = None,
     num_episodes: int | Sequence[int] = 1000,
     num_datasets: int = 1024,
     *,
@@ -48,8 +42,11 @@ def study(
     unseen: Unseen = "pooled",
     estimate_reward: bool = False,
     estimate_initial: bool = False,
+    discount: float | Sequence[float] | None = None,
     horizon: int | None = None,
     step_limit: int | None = None,
+    discount_stops: bool = True,
+    observation: ArrayLike = None,
     memory: float = DEFAULT_MEMORY,
     progress: bool = True,
     output: str | os.PathLike[str] | None = None,
@@ -62,8 +59,10 @@ def study(
 
     Args:
         key: A JAX random key.
-        mdp: The true model.
-        behavior: The policy that collects the data: [S, A] probabilities or [S] actions.
+        mdp: The true model. Or a function `problem(key) -> (mdp, behavior, target)`, which runs
+            under `jit` and `vmap` and draws all three anew for each dataset.
+        behavior: The policy that collects the data: [S, A] probabilities or [S] actions. Or
+            several to sweep over, in a dictionary by name or a [B, S, A] array.
         target: The policy to evaluate.
         num_episodes: Episodes per dataset, or a list. Each larger dataset extends the smaller.
         num_datasets: How many datasets.
@@ -73,8 +72,13 @@ def study(
         estimate_reward: Estimate the mean rewards too. By default the reward of each outcome is
             known. Where rewards depend only on the pair, as in the paper, that is their mean.
         estimate_initial: Estimate the start distribution too.
+        discount: A discount to replace the model's, or a list to sweep over.
         horizon: Count only this many steps towards the value.
         step_limit: Cut each sampled episode off after this many steps.
+        discount_stops: If False, episodes run until they terminate or meet the step limit, as
+            in a real log, and the discount applies only afterwards.
+        observation: [S] integer labels, which are all that the estimators and the target see of
+            the state. The target then has a row for each label, and rewards are estimated.
         memory: The budget in bytes for the datasets that each device works on.
         progress: Show a progress bar once a run has taken a few seconds.
         output: A JSON Lines file that keeps the results as they come. The same call resumes
@@ -85,53 +89,83 @@ def study(
     >>> print(f"{result.truth:.3f} {result.rmse:.2f}")
     7.301 0.02
     """
-    if not concrete(key, mdp, behavior, target):
-        raise TypeError("study cannot be traced; compose sample_counts, estimate and value instead")
-    check_model(mdp)
-    sizes, methods = _sizes(num_episodes), _methods(estimator)
+    _check_problem(key, mdp, behavior, target, discount)
+    sizes, methods = _sizes(num_episodes), read_methods(estimator)
     num_datasets = checks.whole_number("num_datasets", num_datasets, 1)
     if num_datasets > MAX_DATASETS:
         raise ValueError(f"num_datasets is {num_datasets:,}, and the limit is {MAX_DATASETS:,}")
-    checks.one_of("unseen", unseen, *RULES)
+    known, discounts = (estimate_reward, estimate_initial), sweep.read_discounts(discount)
+    options = read_options(unseen, *known, horizon, step_limit, discount_stops, observation)
     with workflow_settings():
-        key, request = _free_key(key), read_request(mdp, behavior, step_limit, np.float64)
-        mdp = request.mdp
-        target, _ = read_probabilities(target, mdp.available, np.dtype(np.float64), "target")
-        known = not estimate_reward, not estimate_initial
-        task = kernels.make_task(request, target, unseen, *known, horizon)
-        names = tuple(method.name for method in methods)
-        several = isinstance(estimator, Sequence | Mapping)
-        # A size or an estimator that was not given as a list gets no axis.
+        key, names = _free_key(key), tuple(method.name for method in methods)
+        if callable(mdp):
+            family = Family(key, mdp, discounts, options)
+            cases, behaviors, prepare = family.cases, family.behaviors, family.prepare
+        else:
+            family, cases = None, sweep.read_cases(mdp, behavior, target, discounts, options)
+            behaviors = sweep.read_behaviors(behavior)[0]
+            prepare = functools.partial(kernels.prepare, key, cases)
+        # An argument that was not given as a list gets no axis.
         head = Head(
-            truth=float(task.truth),
             num_episodes=sizes if np.ndim(num_episodes) else sizes[0],
-            estimator=names if several else names[0],
+            estimator=names if isinstance(estimator, Sequence | Mapping) else names[0],
+            behaviors=behaviors,
+            discounts=discounts if np.ndim(discount) else None,  # type: ignore[arg-type]
         )
+        complete = functools.partial(_with_values, head, cases, family is not None)
 
-        def planned() -> Callable[..., Iterator[kernels.Results]]:
-            run, bytes_each = kernels.prepare(key, request, task, sorted(set(sizes)), methods)
-            return functools.partial(_compute, run, bytes_each, names, memory, progress)
-
-        def complete(first: kernels.Results) -> Head:
-            return head._replace(optimum=None if first.achieved is None else _optimum(mdp, horizon))
+        def planned() -> Callable[..., Iterator[Results]]:
+            run, bytes_each = prepare(sorted(set(sizes)), methods)
+            return functools.partial(_compute, run, bytes_each, family, names, memory, progress)
 
         if output is not None:
-            file = Path(output), describe(key, request, task)
-            return _continued(lambda: resumed(*file, planned(), complete, num_datasets))
+            stored = Path(output), file.describe(key, cases, family is not None)
+            return _continued(lambda: file.resumed(*stored, planned(), complete, num_datasets))
         parts = planned()(range(num_datasets))
         first = next(parts)
-        return assemble(complete(first), told(task.settings), joined([first, *parts])._asdict())
+        return assemble(complete(first), told(file.options_of(cases)), joined([first, *parts]))
+
+
+def _check_problem(
+    key: PRNGKeyArray, mdp: object, behavior: ArrayLike, target: ArrayLike, discount: ArrayLike
+) -> None:
+    policies = list(behavior.values()) if isinstance(behavior, Mapping) else behavior
+    if not concrete(key, mdp, policies, target, discount):
+        raise TypeError(
+            "study cannot be traced; use jo.study_error, or compose sample_counts, estimate and "
+            "value"
+        )
+    if callable(mdp) and not (behavior is None and target is None):
+        raise TypeError(
+            "a problem function returns its own behavior and target; pass num_episodes and "
+            "num_datasets by name"
+        )
+    if not callable(mdp) and (behavior is None or target is None):
+        raise TypeError(
+            "study needs a model, a behavior and a target, or a function that draws them"
+        )
+
+
+def _with_values(head: Head, cases: list[sweep.Case], family: bool, first: Results) -> Head:
+    """Add the exact values, once a first chunk shows whether any method chooses a policy."""
+    head = head._replace(truth=tuple(float(case.task.truth) for case in cases))
+    if first.achieved is not None:
+        optimum, baseline = zip(*map(sweep.checked_optimum_and_baseline, cases), strict=True)
+        head = head._replace(optimum=optimum, baseline=baseline)
+    return head._replace(truth=None, optimum=None, baseline=None) if family else head
 
 
 def _compute(
-    run: Callable[[np.ndarray], kernels.Results],
+    run: kernels.Run,
     bytes_each: float,
+    family: Family | None,
     names: tuple[str, ...],
     memory: float,
     progress: bool,
     numbers: range,
     limit: int | None = None,
-) -> Iterator[kernels.Results]:
+) -> Iterator[Results]:
+    done = numbers.start
     for part in chunks(
         run,
         numbers,
@@ -141,13 +175,16 @@ def _compute(
         distributed=True,
         limit=limit,
     ):
+        if family is not None:
+            family.check(done, part)
         check_faults(part.estimates, names)
+        done += len(part.estimates)
         yield part
 
 
 def _continued(resume: Callable[[], Study]) -> Study:
     """Resume a file with today's samplers or, if they did not write it, with the earlier ones."""
-    with contextlib.suppress(OtherResults):
+    with contextlib.suppress(file.OtherResults):
         return resume()
     with earlier_tuning():
         return resume()
@@ -160,38 +197,8 @@ def _free_key(key: PRNGKeyArray) -> PRNGKeyArray:
     return jax.random.wrap_key_data(data, impl=jax.random.key_impl(key))
 
 
-def _optimum(mdp: MDP, horizon: int | None) -> float:
-    if horizon is not None:
-        raise ValueError("regret is measured without a horizon; drop it, or the choice of policy")
-    solution = solve(mdp)
-    if not solution.converged:
-        raise ValueError("regret needs the model's optimal value, and it has no finite one")
-    return float(np.dot(mdp.initial, np.where(mdp.initial > 0, solution.values, 0)))
-
-
 def _sizes(num_episodes: int | Sequence[int]) -> tuple[int, ...]:
     listed = list(num_episodes) if np.ndim(num_episodes) else [num_episodes]  # type: ignore[arg-type]
     if not listed:
         raise ValueError("num_episodes is an empty list")
     return tuple(checks.whole_number("num_episodes", size, 1) for size in listed)
-
-
-def _methods(estimator: object) -> tuple[Method, ...]:
-    if isinstance(estimator, Mapping):
-        named = estimator.items()
-        methods = [dataclasses.replace(_method(x), name=str(name)) for name, x in named]
-    elif isinstance(estimator, Sequence) and not isinstance(estimator, str):
-        methods = [_method(x) for x in estimator]
-    else:
-        methods = [_method(estimator)]
-    names = [method.name for method in methods]
-    if not names or len(set(names)) < len(names):
-        raise ValueError(f"estimators need distinct names, got {names}; a dictionary names them")
-    return tuple(methods)
-
-
-def _method(estimator: Any) -> Method:
-    if isinstance(estimator, Method):
-        return estimator
-    check_estimator(estimator)
-    return model_based(estimator)

@@ -9,6 +9,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import math
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,13 +20,16 @@ import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
+from jaxoff.methods.task import Results
+from jaxoff.runtime import ArrayLike
 from jaxoff.runtime.chunks import joined
 from jaxoff.runtime.devices import from_all_processes, processes_agree
-from jaxoff.sampling.graph import Request
-from jaxoff.workflows.study.kernels import Results, Task
-from jaxoff.workflows.study.result import Head, Study, assemble, told
+from jaxoff.workflows.shared.result import json_data
+from jaxoff.workflows.study.head import VALUES, Head, assemble, told
+from jaxoff.workflows.study.result import Study
+from jaxoff.workflows.study.sweep import Case
 
-FORMAT, VERSION = "jaxoff-study", 1
+FORMAT, VERSION = "jaxoff-study", 2
 
 
 class OtherResults(ValueError):
@@ -53,22 +57,45 @@ def load_study(path: str | os.PathLike[str]) -> Study:
         stored = _read(Path(path), file)
     if stored is None or not stored.parts:
         raise ValueError(f"{path} holds no finished dataset yet")
-    return assemble(stored.head, told(stored.settings), joined(stored.parts)._asdict())
+    return assemble(stored.head, told(stored.settings), joined(stored.parts))
 
 
-def describe(key: PRNGKeyArray, request: Request, task: Task) -> dict[str, Any]:
-    """Return what must agree for two studies to be the same, however the model is laid out."""
+def options_of(cases: list[Case]) -> dict[str, Any]:
+    """Return a study's options as its file keeps them. Some are there only if they are in use."""
+    tasks, options = [case.task for case in cases], cases[0].task.options
+    by_outcome = any(task.outcome_reward is not None for task in tasks)
+    return {
+        "unseen": options.unseen,
+        "estimate_reward": tasks[0].reward is None and not by_outcome,
+        **({"outcome_reward": True} if by_outcome else {}),
+        "estimate_initial": options.estimate_initial,
+        "horizon": options.horizon,
+        "step_limit": options.step_limit,
+        **({} if options.discount_stops else {"discount_stops": False}),
+        **({"observation": _digest(options.observation)} if options.observation else {}),
+    }
+
+
+def describe(key: PRNGKeyArray, cases: list[Case], family: bool) -> dict[str, Any]:
+    """Return what must agree for two studies to be the same, however the model is laid out.
+
+    A family has no digests, since rounding may move its models. Its first chunk identifies it.
+    """
+    request, task = cases[0]
+    words, discount = np.asarray(jax.random.key_data(key)).tolist(), float(request.mdp.discount)
+    if family:
+        return {"key": words, "mdp": "family", **options_of(cases)}
     mdp, legend = request.mdp.unshared(), request.legend
     layout, kept = legend.layout, mdp.probability > 0
     cells = layout.cell_pair, layout.next_state, layout.terminated, legend.reward, mdp.probability
     outcomes = np.stack([x[kept] for x in cells])
     return {
-        "key": np.asarray(jax.random.key_data(key)).tolist(),
+        "key": words,
         "mdp": _digest(outcomes[:, np.lexsort(outcomes)], mdp.initial),
-        "discount": float(mdp.discount),
-        "behavior": _digest(request.behavior),
+        "discount": discount,
+        "behavior": _digest(*(case.request.behavior for case in cases)),
         "target": _digest(task.target),
-        **task.settings,
+        **options_of(cases),
     }
 
 
@@ -93,20 +120,22 @@ def resumed(
         (first,) = compute(range(num_datasets), limit=1)
         head = complete(first)
         if stored is None:
-            _add(
-                file, {"format": FORMAT, "version": VERSION, **head._asdict(), "settings": settings}
-            )
+            fields = {name: json_data(x) for name, x in head._asdict().items()}
+            _add(file, {"format": FORMAT, "version": VERSION, **fields, "settings": settings})
         else:
             _check_same(path, stored, head, settings, first)
             if file.writable():
                 file.truncate(stored.size)
         rest = compute(range(done or len(first.estimates), num_datasets))
         for part in itertools.chain([] if done else [first], rest):
-            _add(file, {"first": done, **{name: _listed(x) for name, x in part._asdict().items()}})
+            fields = {name: _listed(x) for name, x in part._asdict().items()}
+            if part.references is None:
+                del fields["references"]  # So the line also suits a file of version 1.
+            _add(file, {"first": done, **fields})
             parts.append(part)
             done += len(part.estimates)
     scores = jax.tree.map(lambda x: x[:num_datasets], joined(parts))
-    return assemble(head, told(settings), scores._asdict())
+    return assemble(head, told(settings), scores)
 
 
 @contextlib.contextmanager
@@ -144,19 +173,21 @@ def _locked(path: Path) -> Iterator[BinaryIO]:
 def _check_same(
     path: Path, stored: _Stored, head: Head, settings: dict[str, Any], first: Results
 ) -> None:
-    asked = settings | {"num_episodes": head.num_episodes, "estimator": head.estimator}
-    found = stored.settings | stored.head._asdict()
+    axes = [name for name in Head._fields if name not in VALUES]
+    asked = {name: getattr(head, name) for name in axes} | settings
+    found = {name: getattr(stored.head, name) for name in axes} | stored.settings
     if asked.get("outcome_reward") and told(found) == told(asked | {"outcome_reward": False}):
         raise ValueError(
             f"{path} holds a study that was told each pair's mean reward, and this one is told "
             "each outcome's; use another output (load_study still reads this one)"
         )
-    if different := [name for name, x in asked.items() if found.get(name) != x]:
+    if different := [name for name in asked | found if found.get(name) != asked.get(name)]:
         raise ValueError(f"{path} holds a study with another {different[0]}; use another output")
     if stored.parts and not all(map(_agree, stored.parts[0], first)):
         raise OtherResults(
-            f"the results in {path} do not come out the same now, so an estimator, jaxoff or the "
-            "kind of device has changed; use another output (load_study still reads this one)"
+            f"the results in {path} do not come out the same now, so an estimator, the problem, "
+            "jaxoff or the kind of device has changed; use another output (load_study still "
+            "reads this one)"
         )
 
 
@@ -185,11 +216,11 @@ def _header(path: Path, line: bytes) -> tuple[Head, dict[str, Any]]:
     try:
         header = json.loads(line)
         version = header["version"] if header["format"] == FORMAT and line.endswith(b"\n") else None
-        if version == VERSION:
-            fields: list[Any] = [
-                tuple(x) if isinstance(x := header[name], list) else x for name in Head._fields
-            ]
-            return Head(*fields), header["settings"]
+        if version == 1:
+            values = {name: None if (x := header[name]) is None else [x] for name in VALUES[:2]}
+            header |= dict.fromkeys(["behaviors", "discounts", "baseline"]) | values
+        if version in (1, VERSION):
+            return _head(header), header["settings"]
     except (ValueError, KeyError, TypeError):
         version = None
     if version is None:
@@ -197,10 +228,22 @@ def _header(path: Path, line: bytes) -> tuple[Head, dict[str, Any]]:
     raise ValueError(f"{path} has format version {version}, which needs a newer jaxoff")
 
 
+def _head(header: dict[str, Any]) -> Head:
+    fields = {name: header[name] for name in Head._fields}
+    shape = Head(**fields).swept
+    for name in VALUES:
+        if fields[name] is not None:  # A null among the values is NaN.
+            fields[name] = np.array(fields[name], float).reshape(shape).ravel().tolist()
+    fields = {name: tuple(x) if isinstance(x, list) else x for name, x in fields.items()}
+    return Head(**fields)
+
+
 def _chunk(place: str, line: bytes, first: int, head: Head) -> Results:
-    shape = len(np.unique(head.num_episodes)), np.size(head.estimator)
+    cases = math.prod(head.swept)
+    shape = cases * len(np.unique(head.num_episodes)), np.size(head.estimator)
+    shapes = dict.fromkeys(Results._fields, shape) | {"references": (cases, len(VALUES))}
     try:
-        record = json.loads(line)
+        record = {"references": None} | json.loads(line)
         fields = {
             name: None
             if record[name] is None
@@ -208,8 +251,10 @@ def _chunk(place: str, line: bytes, first: int, head: Head) -> Results:
             for name in Results._fields
         }
         sound = all(
-            x is None or x.shape == (len(record["estimates"]), *shape) for x in fields.values()
+            x is None or x.shape == (len(record["estimates"]), *shapes[name])
+            for name, x in fields.items()
         )
+        sound &= (head.truth is None) == (fields["references"] is not None)
         if sound and record["first"] == first:
             return Results(**fields)
     except (ValueError, KeyError, TypeError):
@@ -232,7 +277,7 @@ def _add(file: BinaryIO, record: dict[str, Any]) -> None:
         file.flush()
 
 
-def _digest(*arrays: np.ndarray) -> str:
+def _digest(*arrays: ArrayLike) -> str:
     return hashlib.sha256(
         b"".join((np.asarray(x, "<f8") + 0.0).tobytes() for x in arrays)
     ).hexdigest()

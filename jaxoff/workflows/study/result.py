@@ -2,25 +2,30 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, get_args
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.workflows.shared.result import json_data, text_table
+from jaxoff.data import checks
+from jaxoff.runtime.arrays import rounding
+from jaxoff.workflows.shared.result import json_data
+from jaxoff.workflows.study.table import QUANTILES, describe
 
-Summary = Any  # A float, or an array over the study's episode counts and estimators.
-_QUANTILES = (0.05, 0.5, 0.95)
+Summary = Any  # A float, or an array over the study's axes.
+Tail = Literal["performances", "achieved", "regrets", "errors"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Study:
     """The result of `jo.study`.
 
-    Arrays have shape [episode counts, estimators, datasets], without the axis of an argument
-    that was not a list. Summaries reduce the last axis and leave failed datasets out; each
-    `_stderr` is the standard error due to the finite number of datasets.
+    Arrays have shape [behaviors, discounts, episode counts, estimators, datasets], without the
+    axis of an argument that was not a list. Summaries reduce the last axis and leave failed
+    datasets out; each `_stderr` is the standard error due to the finite number of datasets.
+    `truth`, `optimum` and `baseline` have the axes of behaviors and discounts, and for a family of
+    problems that of datasets. Without any of these they are floats.
 
     Attributes:
         truth: The target's exact value.
@@ -35,19 +40,25 @@ class Study:
         achieved: The true value of each chosen policy.
         lower: The lower end of each interval, if some method gave them.
         upper: The upper end.
+        baseline: The behavior's value, if some method chose a policy. NaN if it has none.
+        behaviors: The names of the behaviors, if the study swept over them.
+        discounts: The discounts, if it swept over them.
     """
 
-    truth: float
+    truth: Summary
     num_episodes: int | tuple[int, ...]
     estimator: str | tuple[str, ...]
     told: Mapping[str, str]
     estimates: Float[np.ndarray, "*settings D"]
     missed: Bool[np.ndarray, "*settings D"]
     truths: Float[np.ndarray, "*settings D"]
-    optimum: float | None
+    optimum: Summary | None
     achieved: Float[np.ndarray, "*settings D"] | None
     lower: Float[np.ndarray, "*settings D"] | None
     upper: Float[np.ndarray, "*settings D"] | None
+    baseline: Summary | None = None
+    behaviors: tuple[str, ...] | None = None
+    discounts: tuple[float, ...] | None = None
 
     @property
     def num_datasets(self) -> int:
@@ -92,7 +103,13 @@ class Study:
         """The optimum minus the true value of each chosen policy."""
         if self.optimum is None or self.achieved is None:
             raise ValueError("no estimator of this study chose a policy")
-        return self.optimum - self.achieved
+        return self._beside_datasets(self.optimum) - self.achieved
+
+    def _beside_datasets(self, values: Summary) -> np.ndarray:
+        """Give exact values the axes that they lack, so that they broadcast against `estimates`."""
+        swept = (self.behaviors is not None) + (self.discounts is not None)
+        between = [1] * (self.estimates.ndim - swept - 1)
+        return np.reshape(values, (*self.estimates.shape[:swept], *between, -1))
 
     @property
     def regret(self) -> Summary:
@@ -102,6 +119,51 @@ class Study:
     @property
     def regret_stderr(self) -> Summary:
         return _over(self.regrets, _stderr, least=2)
+
+    @property
+    def performances(self) -> Float[np.ndarray, "*settings D"]:
+        """Each chosen policy's true value, on a scale from 0 for the behavior to 1 for the optimum.
+
+        It is NaN where the behavior is itself optimal, or has no value.
+        """
+        regrets = self.regrets
+        if self.baseline is None:
+            raise ValueError("this study's file lacks the behavior's value; repeat its call")
+        optimum, baseline = map(self._beside_datasets, (self.optimum, self.baseline))
+        room = optimum - baseline
+        return 1 - regrets / np.where(room > rounding(abs(optimum) + abs(baseline)), room, np.nan)
+
+    @property
+    def performance(self) -> Summary:
+        """The mean of `performances`."""
+        return _over(self.performances, np.mean)
+
+    @property
+    def performance_stderr(self) -> Summary:
+        return _over(self.performances, _stderr, least=2)
+
+    def cvar(self, level: float, of: Tail = "performances") -> Summary:
+        """Return the mean over the worst share `level` of the datasets, such as 0.01.
+
+        The worst have the lowest "performances" or "achieved" values, or the largest "regrets" or
+        absolute "errors". A dataset on the edge of that share counts in part.
+        """
+        losses, sign = self._losses(level, of)
+        return sign * _over(losses, lambda x: _tail_terms(x, level).mean())
+
+    def cvar_stderr(self, level: float, of: Tail = "performances") -> Summary:
+        """Return its standard error, which needs some tens of datasets in the tail."""
+        losses, _ = self._losses(level, of)
+        least = max(2, int(1 / level) + 1) if level < 1 else 2
+        return _over(losses, lambda x: _stderr(_tail_terms(x, level)), least)
+
+    def _losses(self, level: float, of: Tail) -> tuple[np.ndarray, int]:
+        checks.scalar("level", level, 0, 1, "(]")
+        checks.one_of("of", of, *get_args(Tail))
+        if of == "errors":
+            return np.abs(self.errors), 1
+        regrets = self.regrets  # This raises unless a policy was chosen.
+        return (regrets, 1) if of == "regrets" else (-getattr(self, of), -1)
 
     @property
     def coverage(self) -> Summary:
@@ -147,14 +209,14 @@ class Study:
         return _over(np.abs(self.errors), lambda x: np.quantile(x, level))
 
     def rows(self) -> list[dict[str, Any]]:
-        """Return one record for each episode count and estimator, as `pandas.DataFrame` reads."""
+        """Return one record for each entry of a summary, as `pandas.DataFrame` reads."""
         columns = {name: np.ravel(x).tolist() for name, x in self._summaries().items()}
-        settings = itertools.product(
-            np.ravel(self.num_episodes).tolist(), np.ravel(self.estimator).tolist()
-        )
+        axes = {"behavior": self.behaviors, "discount": self.discounts}
+        given = axes | {"num_episodes": self.num_episodes, "estimator": self.estimator}
+        labels = {name: np.ravel(x).tolist() for name, x in given.items() if x is not None}
         return [
-            {"num_episodes": size, "estimator": name} | {key: x[i] for key, x in columns.items()}
-            for i, (size, name) in enumerate(settings)
+            dict(zip(labels, setting, strict=True)) | {key: x[i] for key, x in columns.items()}
+            for i, setting in enumerate(itertools.product(*labels.values()))
         ]
 
     def to_dict(self) -> dict[str, Any]:
@@ -165,81 +227,44 @@ class Study:
 
     def _measures(self) -> list[str]:
         chosen = [] if self.achieved is None else ["regret"]
+        chosen += [] if self.baseline is None else ["performance"]
         return ["bias", "rmse", *chosen, *([] if self.lower is None else ["coverage", "width"])]
 
     def _summaries(self) -> dict[str, Summary]:
         names = [name + suffix for name in self._measures() for suffix in ("", "_stderr")]
         summaries = {name: getattr(self, name) for name in [*names, "missed_share", "num_failed"]}
-        for level in _QUANTILES:
+        for level in QUANTILES:
             summaries[f"quantile_{level:g}"] = self.quantile(level)
             summaries[f"quantile_{level:g}_stderr"] = self.quantile_stderr(level)
         return summaries
 
     def __repr__(self) -> str:
-        rows = [
-            {
-                "episodes": f"{row['num_episodes']:,}",
-                "estimator": row["estimator"],
-                **{name: _with_error(row, name) for name in self._measures()},
-                **{f"{q:.0%}": _with_error(row, f"quantile_{q:g}") for q in _QUANTILES},
-                "missed": f"{row['missed_share']:.1%}",
-                "failed": f"{row['num_failed']:,}",
-            }
-            for row in self.rows()
-        ]
-        return (
-            f"True value {self.truth:.6g}, estimated from {self.num_datasets:,} datasets\n"
-            f"Rewards: {self.told['reward']}. Start distribution: {self.told['initial']}.\n\n"
-            f"{text_table(rows)}\n\n"
-            "Brackets: Monte Carlo standard error. 5%, 50%, 95%: quantiles of the estimates.\n"
-            "missed: datasets that lack a pair the target uses. failed: unsolvable, and left out."
-            + "".join(self._other_truths())
-        )
+        notes = "".join(self._other_truths())
+        return describe(self._title(), self.told, self.rows(), self._measures()) + notes
 
-    def _other_truths(self) -> list[str]:
+    @property
+    def _is_family(self) -> bool:
+        return np.ndim(self.truth) > (self.behaviors is not None) + (self.discounts is not None)
+
+    def _title(self) -> str:
+        datasets = f"estimated from {self.num_datasets:,} datasets"
+        if self._is_family:
+            return f"True values {datasets}, each of a new problem"
+        truths = np.reshape(self.truth, (-1, len(self.discounts or [0])))[0]
+        return f"True value{'s' * (len(truths) > 1)} {_listed(truths)}, {datasets}"
+
+    def _other_truths(self) -> Iterator[str]:
         names = np.ravel(self.estimator)
-        truths = self.truths.reshape(-1, len(names) * self.num_datasets)[0].reshape(len(names), -1)
-        regrets = [row.get("regret", np.nan) for row in self.rows()]
-        return [
-            f"\n{name} is compared with the true value of the policy that it chose."
-            if np.isfinite(regret)
-            else f"\n{name} estimates the value within the step limit, {truth[0]:.6g}."
-            for name, truth, regret in zip(names, truths, regrets, strict=False)
-            if np.isfinite(regret) or (truth[0] == truth).all() & (truth[0] != self.truth)
-        ]
-
-
-class Head(NamedTuple):
-    """The fields of a `Study` that do not run over its datasets."""
-
-    truth: float
-    num_episodes: int | tuple[int, ...]
-    estimator: str | tuple[str, ...]
-    optimum: float | None = None
-
-
-def told(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Describe what the estimators of a study with these settings were told."""
-    known = (
-        "known for each outcome" if settings.get("outcome_reward") else "mean known for each pair"
-    )
-    return {
-        "reward": "estimated" if settings.get("estimate_reward") else known,
-        "initial": "estimated" if settings.get("estimate_initial") else "known",
-    }
-
-
-def assemble(
-    head: Head, known: Mapping[str, str], scores: Mapping[str, np.ndarray | None]
-) -> Study:
-    """Build a study from [datasets, episode counts in increasing order, estimators] arrays."""
-    rows = np.searchsorted(np.unique(head.num_episodes), head.num_episodes)
-    columns = 0 if isinstance(head.estimator, str) else slice(None)
-    fields: dict[str, Any] = {
-        name: None if x is None else np.moveaxis(x[..., columns], 0, -1)[rows]
-        for name, x in scores.items()
-    }
-    return Study(**head._asdict(), told=known, **fields)
+        shape = -1, len(names), self.num_datasets
+        others = (self.truths != self._beside_datasets(self.truth)) & ~np.isnan(self.truths)
+        chosen = np.zeros_like(others) if self.achieved is None else np.isfinite(self.achieved)
+        for i, name in enumerate(names):
+            if chosen.reshape(shape)[:, i].any():
+                yield f"\n{name} is compared with the true value of the policy that it chose."
+            elif others.reshape(shape)[:, i].any():
+                truths = np.unique(self.truths.reshape(shape)[:, i])
+                value = f", {_listed(truths)}" if len(truths) == 1 else ""
+                yield f"\n{name} estimates the value within the step limit{value}."
 
 
 def _over(x: np.ndarray, statistic: Callable[[np.ndarray], Any], least: int = 1) -> Summary:
@@ -256,10 +281,14 @@ def _stderr(x: np.ndarray) -> float:
     return x.std(ddof=1) / np.sqrt(len(x)) if np.isfinite(x).all() else np.nan
 
 
-def _with_error(row: dict[str, Any], name: str) -> str:
-    """Show a number down to the first digit of its standard error."""
-    number, error = row[name], row[name + "_stderr"]
-    if not error > 0:
-        return "-" if np.isnan(number) else f"{number:.4g}"
-    digits = np.floor(np.log10(max(abs(number), error))) - np.floor(np.log10(error)) + 1
-    return f"{number:#.{int(np.clip(digits, 2, 10))}g} ({error:.1g})"
+def _tail_terms(losses: np.ndarray, level: float) -> np.ndarray:
+    """Return q + max(loss - q, 0) / level, whose mean is the CVaR (Rockafellar and Uryasev, 2000).
+
+    q is the quantile at 1 - level. The mean is least there, so q's error adds nothing to its own.
+    """
+    edge = np.quantile(losses, 1 - level, method="inverted_cdf")
+    return edge + np.maximum(losses - edge, 0) / level
+
+
+def _listed(values: np.ndarray) -> str:
+    return ", ".join(f"{x:.6g}" for x in values)

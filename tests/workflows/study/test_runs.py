@@ -85,7 +85,7 @@ def test_version_1_opens_whole(tmp_path):
     ("text", "message"),
     [
         ("state,action\n", "is not a study's output file"),
-        (VERSION_1.replace('"version":1', '"version":2'), "format version 2"),
+        (VERSION_1.replace('"version":1', '"version":3'), "format version 3"),
         (VERSION_1.replace('"first":0', '"first":5'), "line 2 is not the chunk from dataset 0"),
     ],
     ids=["foreign", "newer", "damaged"],

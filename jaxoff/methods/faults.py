@@ -19,7 +19,7 @@ _FAULTS = {
     "which is 0 for an unseen pair. jo.estimate(counts, ..., estimator=...) names the pair",
     _BAD_POLICY: "chose a policy whose rows do not sum to 1, or that takes an unavailable action",
 }
-_NOT_TRACEABLE = (
+NOT_TRACEABLE = (
     jax.errors.ConcretizationTypeError,
     jax.errors.TracerArrayConversionError,
     jax.errors.TracerIntegerConversionError,
@@ -27,7 +27,7 @@ _NOT_TRACEABLE = (
 )
 _WITHHELD = {
     "episodes": "the Method does not have needs_episodes=True",
-    "reward": "of estimate_reward, or rewards that depend on the outcome",
+    "reward": "of estimate_reward, an observation, or rewards that depend on the outcome",
     "initial": "of estimate_initial",
 }
 
@@ -36,7 +36,7 @@ def outcome_of(method: Method, data: Dataset) -> Outcome:
     """Trace a method, and explain the errors that come of the way in which a study calls it."""
     try:
         outcome = method.run(data)
-    except _NOT_TRACEABLE as error:
+    except NOT_TRACEABLE as error:
         raise TypeError(
             f"{method.name} runs under jit and vmap, so it cannot read its data in Python. Use "
             "jax.numpy in place of NumPy, and jnp.where in place of an `if` or a boolean index"
