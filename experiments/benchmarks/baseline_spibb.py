@@ -1,8 +1,8 @@
 """SPIBB's random-MDP benchmark as a plain NumPy loop over models, written for speed.
 
-It takes every shortcut that jaxoff's version takes: all goals are tried at once, both searches for
-the baseline bisect, a dataset's episodes move together, and larger datasets extend smaller ones.
-Each policy is evaluated by one LAPACK solve over the states.
+A dataset's episodes move together, larger datasets extend smaller ones, and each policy is
+evaluated by one LAPACK solve over the states. With `shortcuts` it also does as jaxoff does: all
+goals are tried at once, and both searches for the baseline bisect.
 """
 
 import numpy as np
@@ -11,22 +11,23 @@ STATES, ACTIONS, BRANCHING, DISCOUNT, STEPS = 50, 4, 4, 0.95, 50
 PAIRS, ROWS, EYE = STATES * ACTIONS, np.arange(STATES), np.eye(STATES)
 
 
-def run(seed, num_models, sizes, quality=0.9, threshold=10):
+def run(seed, num_models, sizes, shortcuts=True, quality=0.9, threshold=10):
     """Return the performances of basic RL, Pi_b and Pi_<=b, as [sizes, methods, models]."""
     random = np.random.default_rng(seed)
-    return np.stack([_one(random, sizes, quality, threshold) for _ in range(num_models)], axis=-1)
+    problem = random, sizes, shortcuts, quality, threshold
+    return np.stack([_one(*problem) for _ in range(num_models)], axis=-1)
 
 
-def _one(random, sizes, quality, threshold):
+def _one(random, sizes, shortcuts, quality, threshold):
     successors = random.random((PAIRS, STATES)).argpartition(BRANCHING, axis=1)[:, :BRANCHING]
     chances = random.dirichlet(np.ones(BRANCHING), PAIRS)
-    goal = _hardest_goal(_dense(successors, chances))
+    goal = (_hardest_goal if shortcuts else _goal_by_goal)(_dense(successors, chances))
     chances[goal * ACTIONS : (goal + 1) * ACTIONS] = 0
     truth = _model(successors, chances, goal)
     uniform = np.full((STATES, ACTIONS), 1 / ACTIONS)
     _, q = _iterate(truth, uniform, _greedy)
     optimum = q[0].max()
-    baseline = _baseline(random, truth, q, _values(truth, uniform)[0], quality)
+    baseline = _baseline(random, truth, q, _values(truth, uniform)[0], quality, shortcuts)
     achieved = []
     for counts in _counts(random, successors, chances, goal, baseline, sizes):
         visits = counts.sum(axis=1, keepdims=True)
@@ -99,16 +100,25 @@ def _hardest_goal(table):
             return pick + 1
 
 
+def _goal_by_goal(table):
+    table, values = DISCOUNT * table.reshape(STATES, ACTIONS, STATES), np.full(STATES, np.inf)
+    for goal in range(1, STATES):
+        ending = table * (goal != ROWS)[:, None, None]
+        model = ending, ending[:, :, goal] / DISCOUNT
+        values[goal] = _iterate(model, np.full((STATES, ACTIONS), 1 / ACTIONS), _greedy)[1][0].max()
+    return np.where(values > DISCOUNT**STEPS, values, np.inf).argmin()
+
+
 def _softmax(logits):
     weight = np.exp(logits - logits.max(axis=1, keepdims=True))
     return weight / weight.sum(axis=1, keepdims=True)
 
 
-def _baseline(random, model, q, plain, quality):
+def _baseline(random, model, q, plain, quality, shortcuts):
     def lowered(logits, high, share):
         low, target = 0, plain + share * (q[0].max() - plain)
         while high - low > 1:
-            middle = (low + high) // 2
+            middle = (low + high) // 2 if shortcuts else low + 1
             fallen = _values(model, _softmax(logits(middle)))[0] <= target
             low, high = (low, middle) if fallen else (middle, high)
         return logits(high)

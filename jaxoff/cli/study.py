@@ -7,7 +7,17 @@ from typing import Any
 import jaxoff as jo
 from jaxoff.cli.log_commands import ESTIMATORS, UNSEEN, protect_inputs
 
-_SYNTHETIC = ("chain", "garnet", "gridworld", "riverswim", "figure_one")
+_SYNTHETIC = (
+    "chain",
+    "garnet",
+    "gridworld",
+    "riverswim",
+    "graph",
+    "figure_one",
+    "model_win",
+    "model_fail",
+)
+_SIZED = _SYNTHETIC[:5]
 _POLICIES = (
     "uniform; optimal; expert (icu_sepsis only); optimal:0.2 or expert:0.2, which act uniformly "
     "one time in five; or a .npy file of [S, A] probabilities or [S] actions"
@@ -20,9 +30,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--env", default="garnet", help=f"{', '.join(_SYNTHETIC)}, icu_sepsis, or a Gymnasium id "
         "such as FrozenLake8x8-v1 (default: %(default)s)")  # fmt: skip
-    add("--size", type=int, help="states of a chain, garnet or riverswim; side of a gridworld")
-    add("--discount", type=float, help="from 0 to 1 (default: the environment's own)")
-    add("--behavior", default="uniform", metavar="POLICY", help=_POLICY_HELP)
+    add(
+        "--size",
+        type=int,
+        help="states of a chain, garnet or riverswim; side of a gridworld; steps of a graph",
+    )
+    add("--discount", type=float, nargs="+",
+        help="from 0 to 1, or several to sweep over, of which an optimal policy takes the first "
+        "(default: the environment's own)")  # fmt: skip
+    add("--reward-noise", type=float, metavar="SCALE", help="standard deviation to add to rewards")
+    add("--behavior", default=["uniform"], nargs="+", metavar="POLICY",
+        help=_POLICIES + "; or several to sweep over (default: uniform)")  # fmt: skip
     add("--target", default="optimal:0.2", metavar="POLICY", help=_POLICY_HELP)
     add("--num-episodes", type=float, nargs="+", default=[1000], metavar="N",
         help="episodes per dataset, such as 100 1e6 (default: 1000)")  # fmt: skip
@@ -34,6 +52,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--estimate-initial", action="store_true", help="do not take the start law as known")
     add("--horizon", type=int, help="count only this many steps towards the value")
     add("--step-limit", type=int, help="cut sampled episodes off after this many steps")
+    add("--no-discount-stops", dest="discount_stops", action="store_false",
+        help="let episodes run until they end or meet the step limit, as in a real log")  # fmt: skip
+    add("--observation", type=int, nargs="+", metavar="LABEL",
+        help="a label for each state, which is all that estimators and the target see")  # fmt: skip
     add("--memory", type=float, default=2**30, metavar="BYTES", help="budget (default: 1 GiB)")
     add(
         "--output",
@@ -46,17 +68,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> "jo.Study":
     """Run the study."""
     if args.output:
-        arrays = (x for x in (args.behavior, args.target) if x.lower().endswith(".npy"))
+        arrays = (x for x in (*args.behavior, args.target) if x.lower().endswith(".npy"))
         protect_inputs("--output", args.output, *arrays)
     import jax
 
     with jax.enable_x64():
-        mdp = _environment(args.env, args.size, args.discount)
-        behavior, target = (_policy(x, mdp, args.env) for x in (args.behavior, args.target))
+        mdp = _environment(args.env, args.size, args.discount and args.discount[0])
+        behaviors = {name: _policy(name, mdp, args.env) for name in args.behavior}
+        target = _policy(args.target, mdp, args.env)
+        mdp = mdp if args.reward_noise is None else jo.envs.noisy(mdp, args.reward_noise)
         key = jax.random.key(args.seed)
     estimators = [getattr(jo.estimators, name) for name in args.estimator]
     names = ("unseen", "estimate_reward", "estimate_initial", "horizon", "step_limit", "memory")
-    options = {name: getattr(args, name) for name in (*names, "output")}
+    options = {
+        name: getattr(args, name) for name in (*names, "discount_stops", "observation", "output")
+    }
+    options["discount"] = args.discount if len(args.discount or ()) > 1 else None
+    behavior = behaviors if len(behaviors) > 1 else behaviors[args.behavior[0]]
     sizes = _one_or_list(args.num_episodes), args.num_datasets
     return jo.study(
         key, mdp, behavior, target, *sizes, estimator=_one_or_list(estimators), **options
@@ -70,7 +98,7 @@ def _one_or_list(values: list[Any]) -> Any:
 def _environment(name: str, size: int | None, discount: float | None) -> "jo.MDP":
     options = {} if discount is None else {"discount": discount}
     builtin = name.lower().replace("-", "_")
-    if size is not None and builtin not in _SYNTHETIC[:-1]:
+    if size is not None and builtin not in _SIZED:
         raise ValueError(f"--size does not apply to {name}")
     if builtin in (*_SYNTHETIC, "icu_sepsis"):
         arguments = ([0] if builtin == "garnet" else []) + ([] if size is None else [size])

@@ -9,7 +9,7 @@ from jaxoff.data import checks
 from jaxoff.data.checks import read_probabilities
 from jaxoff.data.counts import Counts, as_floats, frequencies
 from jaxoff.data.mdp import MDP
-from jaxoff.decisions.iteration import Choice, iterate
+from jaxoff.decisions.iteration import Choice, Respond, iterate
 from jaxoff.estimators.model import estimate
 from jaxoff.estimators.moments import informative_steps, sample_variances
 from jaxoff.estimators.unseen import Unseen
@@ -17,6 +17,7 @@ from jaxoff.runtime import Array, ArrayLike, bisect, cast, divide, kernel, names
 from jaxoff.solvers.backup import lookahead, on_device
 
 SCALE = 0.01
+_SWEEPS = 16
 _MAX_ITERATIONS = 100_000
 
 
@@ -79,7 +80,19 @@ def _bootstrapped(model: MDP, baseline: Array, free: Array, valid: Array, at_mos
         left = movable - jnp.where(ahead, room[:, None], 0).sum(axis=2)
         return kept + jnp.clip(left, 0, room), jnp.zeros_like(q[:, 0])
 
-    return iterate(model, baseline, respond, slack=0).flagged(valid)
+    return iterate(model, _warm_start(model, baseline, respond), respond, slack=0).flagged(valid)
+
+
+def _warm_start(model: MDP, baseline: Array, respond: Respond) -> Float[Array, "S A"]:
+    """Return a policy from a few sweeps, which cost less than the solves that they save."""
+
+    def sweep(_: Array, values: Array) -> Array:
+        q = lookahead(model, values)
+        return (respond(q)[0] * q).sum(axis=1)
+
+    values = jax.lax.fori_loop(0, _SWEEPS, sweep, jnp.zeros_like(model.initial))
+    # At discount 1 it might never end.
+    return jnp.where(model.discount < 1, respond(lookahead(model, values))[0], baseline)
 
 
 @promoting

@@ -23,17 +23,17 @@ from jaxoff.runtime import (
     promoting,
     scatter,
 )
+from jaxoff.runtime.batching import tiled
 from jaxoff.sampling.bits import check_key
 from jaxoff.solvers.backup import lookahead
 from jaxoff.solvers.checked import start_value
-from jaxoff.solvers.control import solve
 
 Shape = tuple[int, int, int]
 # The benchmark's constants: a goal must be worth more than one that is this many steps away, the
 # inverse temperature starts at _COLD, and each turn multiplies it, or an action's odds, by _FACTOR.
 _FARTHEST, _COLD, _FACTOR = 50, 2e6, 0.9
 _WARMINGS, _NUDGES_PER_STATE = 256, 64  # The most turns of each kind.
-_MAX_GOAL_CELLS = 2**26
+_MAX_GOAL_CELLS, _UNROLLED = 2**26, 32
 
 
 @promoting
@@ -160,15 +160,19 @@ def random_goal(
             f"limited to {_MAX_GOAL_CELLS:,}"
         )
     quality = checks.scalar("quality", quality, 0, 1)
-    mdp, baseline = _random_goal(
-        key, quality, checks.scalar("discount", discount, 0, 1, "()"), shape
-    )
+    discount = checks.scalar("discount", discount, 0, 1, "()")
+    # Its loops end at different times, so a CPU is quicker with one problem at a time.
+    mdp, baseline = tiled(_drawing(shape), _MAX_GOAL_CELLS, 1, key, quality, discount)
     message = "no state can be reached soon enough to be the goal; use another key"
     checks.require(~jnp.isnan(mdp.discount), message)
     return mdp, baseline, baseline
 
 
-@kernel("shape")
+@functools.lru_cache(maxsize=64)
+def _drawing(shape: Shape) -> Callable[..., tuple[MDP, Array]]:
+    return kernel()(functools.partial(_random_goal, shape=shape))
+
+
 def _random_goal(
     key: PRNGKeyArray, quality: Array, discount: Array, shape: Shape
 ) -> tuple[MDP, Float[Array, "S A"]]:
@@ -188,6 +192,23 @@ def _random_goal(
     return mdp, _baseline(keys[2], mdp, quality)
 
 
+def _best_means(
+    next_state: Int[Array, "R K"], probability: Float[Array, "R K"], values: Float[Array, "S G"]
+) -> Float[Array, "S G"]:
+    """Return each state's largest mean of `values`, for G goals. Few terms fuse into one loop."""
+    successors, chances = (
+        x.reshape(len(values), -1, x.shape[1]) for x in (next_state, probability)
+    )
+    if successors[0].size > _UNROLLED:
+        return (chances[..., None] * lookup(values, successors)).sum(axis=2).max(axis=1)
+    actions, slots = map(range, successors.shape[1:])
+    means = (
+        sum(chances[:, a, k, None] * lookup(values, successors[:, a, k]) for k in slots)
+        for a in actions
+    )
+    return functools.reduce(jnp.maximum, means)
+
+
 def _hardest_goal(
     next_state: Int[Array, "R K"], probability: Float[Array, "R K"], discount: Array, size: int
 ) -> Int[Array, ""]:
@@ -198,12 +219,8 @@ def _hardest_goal(
     there, floor = jnp.eye(size, dtype=bool), discount**_FARTHEST
 
     def sweep(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        values, goal, settled = carry  # values[s, g] is that of entering s, if the goal is g.
-        terms = (
-            probability[:, k, None] * lookup(values, next_state[:, k])
-            for k in range(next_state.shape[1])
-        )
-        best = functools.reduce(jnp.add, terms).reshape(size, -1, size).max(axis=1)
+        values, goal, settled = carry
+        best = _best_means(next_state, probability, values)
         new = jnp.where(there, 1, discount * best)
         low, gap = best[0].at[0].set(jnp.inf), (new - values).max(axis=0) / (1 - discount)
         pick = jnp.where(low > floor, low, jnp.inf).argmin()
@@ -215,10 +232,20 @@ def _hardest_goal(
     return jax.lax.while_loop(lambda carry: anywhere(~carry[2]), sweep, start)[1]
 
 
+def _optimal_action_values(mdp: MDP) -> Float[Array, "S A"]:
+    """Run value iteration until it stands still. Here that is quicker than `solve`."""
+
+    def sweep(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        values = lookahead(mdp, carry[0]).max(axis=1)
+        return values, (values > carry[0]).any()
+
+    start = jnp.zeros_like(mdp.initial), jnp.array(True)
+    return lookahead(mdp, jax.lax.while_loop(lambda carry: carry[1], sweep, start)[0])
+
+
 def _baseline(key: PRNGKeyArray, mdp: MDP, quality: Array) -> Float[Array, "S A"]:
-    best = solve(mdp)
-    q, uniform = lookahead(mdp, best.values), checks.uniform(mdp.available)
-    plain = start_value(mdp, uniform, None)[0]
+    q = _optimal_action_values(mdp)
+    plain = start_value(mdp, checks.uniform(mdp.available), None)[0]
 
     def policy(logits: Array) -> Array:
         return jax.nn.softmax(logits, axis=1) * mdp.available
@@ -229,7 +256,7 @@ def _baseline(key: PRNGKeyArray, mdp: MDP, quality: Array) -> Float[Array, "S A"
         def halve(_: Array, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (ends[0] + ends[1] + 1) // 2
             value = start_value(mdp, policy(logits(middle)), None)[0]
-            fallen = value <= plain + share * (best.values[0] - plain)
+            fallen = value <= plain + share * (q[0].max() - plain)
             return jnp.where(fallen, ends[0], middle), jnp.where(fallen, middle, ends[1])
 
         ends = jnp.int32(0), jnp.int32(most)
@@ -237,7 +264,7 @@ def _baseline(key: PRNGKeyArray, mdp: MDP, quality: Array) -> Float[Array, "S A"
 
     soft = lowered(lambda turns: _COLD * _FACTOR**turns * q, _WARMINGS, (1 + quality) / 2)
     states = jax.random.randint(key, (_NUDGES_PER_STATE * len(q),), 0, len(q), np.int32)
-    greedy = jax.nn.one_hot(best.policy, q.shape[1], dtype=q.dtype)
+    greedy = jax.nn.one_hot(q.argmax(axis=1), q.shape[1], dtype=q.dtype)
 
     def nudged(turns: Array) -> Array:
         times = scatter(jnp.zeros_like(q[:, 0]), states, jnp.arange(len(states)) < turns)

@@ -2,6 +2,15 @@
 
 from jaxoff.plot.pairs import coverage, sensitivity, sensitivity_grid
 from jaxoff.plot.reports import curve, intervals
-from jaxoff.plot.studies import errors, spread
+from jaxoff.plot.studies import errors, performance, spread
 
-__all__ = ["coverage", "curve", "errors", "intervals", "sensitivity", "sensitivity_grid", "spread"]
+__all__ = [
+    "coverage",
+    "curve",
+    "errors",
+    "intervals",
+    "performance",
+    "sensitivity",
+    "sensitivity_grid",
+    "spread",
+]

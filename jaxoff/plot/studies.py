@@ -45,8 +45,8 @@ def errors(
     sizes = np.ravel(study.num_episodes)[order].astype(float)
     curves = {name: x[order] for name, x in _read_bounds(bounds, len(sizes)).items()}
     heights, ylabel = _heights(study, confidence)
-    heights, failed = heights[order], _table(study, study.num_failed)[order, :, 0]
-    axis, names = canvas.open_axis(axis), np.ravel(study.estimator).tolist()
+    heights, failed = heights[order], _table(study, study.num_failed)[order]
+    axis, names = canvas.open_axis(axis), _curve_names(study)
     for name, y, marker in zip(names, heights.T, itertools.cycle(_MARKERS)):
         _curve(axis, sizes, y, name, marker=marker, markersize=4)
     for (name, y), dashes in zip(curves.items(), itertools.cycle(_DASHES)):
@@ -60,6 +60,37 @@ def errors(
     if any(np.isfinite(np.asarray(line.get_ydata())).any() for line in axis.lines):
         axis.set_yscale("log")
     return canvas.finish(axis, "episodes", ylabel)
+
+
+def performance(study: Study, level: float | None = None, *, axis: Axes | None = None) -> Axes:
+    """Draw the mean performance of each method's chosen policy, against the number of episodes.
+
+    On its scale the behavior is worth 0 and the optimum 1. With a `level` such as 0.01, it draws
+    the mean over that worst share of the datasets. Bars span two standard errors on each side.
+
+    >>> problem = jax.random.key(0), jo.envs.chain(), np.full((5, 2), 0.5), [1] * 5
+    >>> result = jo.study(*problem, num_datasets=256, estimator=jo.methods.optimal())
+    >>> jo.plot.performance(result, 0.01).get_ylabel()
+    '1% CVaR of the performance'
+    """
+    canvas.expect("study", study, Study, "what jo.study returns")
+    if level is None:
+        summaries, label = (study.performance, study.performance_stderr), "mean performance"
+    else:
+        summaries = study.cvar(level), study.cvar_stderr(level)
+        label = f"{100 * level:g}% CVaR of the performance"
+    order = np.argsort(np.ravel(study.num_episodes), kind="stable")
+    sizes, axis = np.ravel(study.num_episodes)[order], canvas.open_axis(axis)
+    heights, stderrs = (_table(study, x)[order].T for x in summaries)
+    for name, y, stderr, marker in zip(
+        _curve_names(study), heights, stderrs, itertools.cycle(_MARKERS)
+    ):
+        if np.isfinite(y).any():
+            style: dict[str, Any] = {"marker": marker, "markersize": 4, "label": canvas.text(name)}
+            axis.errorbar(sizes, y, np.nan_to_num(2 * stderr), **style)
+    axis.axhline(0, color="k", linestyle="--", linewidth=1, label="behavior")
+    axis.set_xscale("log")
+    return canvas.finish(axis, "episodes", label)
 
 
 def spread(study: Study, *, axis: Axes | None = None) -> Axes:
@@ -82,26 +113,41 @@ def spread(study: Study, *, axis: Axes | None = None) -> Axes:
     y = np.arange(len(estimates)) + 0.35
     axis.hlines(y, low, high, color="k", linewidth=1.5, label="middle 90%")
     axis.plot(median, y, "ko", markersize=4, label="median")
-    axis.axvline(study.truth, color="k", linestyle="--", linewidth=1, label="true value")
+    truth = study.truth if np.ndim(study.truth) == 0 else np.nan
+    if np.isfinite(truth):
+        axis.axvline(truth, color="k", linestyle="--", linewidth=1, label="true value")
     truths = np.ma.masked_invalid(study.truths.reshape(estimates.shape))
-    if (other := np.ma.filled((truths != study.truth).any(axis=1), False)).any():
+    if (other := np.ma.filled((truths != truth).any(axis=1), False)).any():
         label = "mean of what it estimates"
         axis.plot(truths.mean(axis=1)[other], y[other], "kd", fillstyle="none", label=label)
     return canvas.finish_rows(axis, f"estimated value, over {study.num_datasets:,} datasets")
 
 
-def _table(study: Study, x: ArrayLike) -> np.ndarray:
-    """Reshape to [episode counts, estimators, ...], restoring the axes that a study may lack."""
-    return np.reshape(x, (np.size(study.num_episodes), np.size(study.estimator), -1))
+def _table(study: Study, summary: ArrayLike) -> Float[np.ndarray, "N E"]:
+    """Give a summary a row for each episode count, and a column for each case and estimator."""
+    cases = np.reshape(summary, (-1, np.size(study.num_episodes), np.size(study.estimator)))
+    return np.hstack(list(cases))
+
+
+def _cases(study: Study) -> list[list[str]]:
+    """Return the words that name each behavior and discount of a sweep."""
+    behaviors = [[f"behavior {x}"] for x in study.behaviors or ()] or [[]]
+    discounts = [[f"discount {x:.10g}"] for x in study.discounts or ()] or [[]]
+    return [x + y for x, y in itertools.product(behaviors, discounts)]
+
+
+def _curve_names(study: Study) -> list[str]:
+    names = np.ravel(study.estimator).tolist()
+    return [", ".join([name, *case]) for case in _cases(study) for name in names]
 
 
 def _heights(study: Study, confidence: float | None) -> tuple[Float[np.ndarray, "N E"], str]:
     if confidence is None:
-        return _table(study, study.rmse)[..., 0], "root mean squared error"
+        return _table(study, study.rmse), "root mean squared error"
     if not 0 < confidence <= 1:
         raise ValueError(f"confidence is {confidence}; expected a share such as 0.95, or None")
     label = f"error at {100 * confidence:g}% confidence"
-    return _table(study, study.error_quantile(confidence))[..., 0], label
+    return _table(study, study.error_quantile(confidence)), label
 
 
 def _read_bounds(bounds: Mapping[str, ArrayLike] | None, size: int) -> dict[str, np.ndarray]:
@@ -130,13 +176,13 @@ def _curve(axis: Axes, x: np.ndarray, y: np.ndarray, name: str, **style: Any) ->
 
 def _row_labels(study: Study) -> list[str]:
     sizes, names = np.ravel(study.num_episodes).tolist(), np.ravel(study.estimator)
-    rows = zip(itertools.product(sizes, names), np.ravel(study.num_failed), strict=True)
-    return [
-        (f"{canvas.text(name)}\n" if len(names) > 1 else "")
-        + _episodes(size)
-        + (f", {failed:,} failed" if failed else "")
-        for (size, name), failed in rows
-    ]
+    settings = itertools.product(_cases(study), sizes, names)
+    labels = []
+    for (case, size, name), failed in zip(settings, np.ravel(study.num_failed), strict=True):
+        heading = canvas.text(", ".join([name] * (len(names) > 1) + case))
+        count = _episodes(size) + (f", {failed:,} failed" if failed else "")
+        labels.append(f"{heading}\n{count}" if heading else count)
+    return labels
 
 
 def _episodes(size: int) -> str:

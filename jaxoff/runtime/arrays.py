@@ -7,6 +7,7 @@ keeps float64 and compiles nothing, and JAX on traced data.
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, TypeVar, dataclass_transform
 
@@ -136,14 +137,24 @@ def sort_order(
 
     The entries of key i must be below `sizes[i]`.
     """
-    if not concrete(keys):
-        return jnp.lexsort(keys[::-1])
     # One packed key sorts several times faster than `lexsort`.
+    if not concrete(keys):
+        return _traced_order(keys, sizes)
     packed = np.array(keys[0], np.int64)
     for key, size in zip(keys[1:], sizes[1:], strict=True):
         packed *= size
         packed += np.asarray(key)
     return stable_order(packed)
+
+
+def _traced_order(keys: Sequence[Array], sizes: Sequence[int]) -> Int[Array, " N"]:
+    whole, bits = jax.dtypes.canonicalize_dtype(int), len(keys[0]).bit_length()
+    if math.prod(map(int, sizes)) << bits > np.iinfo(whole).max:
+        return jnp.lexsort(keys[::-1])
+    packed = jnp.zeros(len(keys[0]), whole)
+    for key, size in zip(keys, sizes, strict=True):
+        packed = packed * size + jnp.asarray(key, whole)
+    return jnp.sort(packed << bits | jnp.arange(len(packed), dtype=whole)) & (1 << bits) - 1
 
 
 def stable_order(keys: Integer[np.ndarray, " T"]) -> Int[np.ndarray, " T"]:

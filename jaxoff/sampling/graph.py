@@ -88,6 +88,7 @@ def build(
     behavior: Float[Array, "S A"],
     step_limit: int | None,
     *,
+    discount_stops: bool = True,
     like: Legend | None = None,
     merge_stops: bool = True,
 ) -> tuple[Graph, Legend]:
@@ -96,7 +97,7 @@ def build(
     With `like`, the graph gets that one's arcs, which must include all that are possible, and so
     shares its compiled code. Without `merge_stops`, each cell has its own arc for stopped steps.
     """
-    mdp = mdp.unshared()
+    mdp = _logged(mdp.unshared(), discount_stops)
     xp, layout, end = namespace(mdp, behavior), mdp.layout, mdp.num_states
     extra = 0 * mdp.probability if mdp.cell_reward is None else mdp.cell_reward
     reward = layout.per_cell(mdp.pair_reward) + extra
@@ -112,6 +113,7 @@ def build(
     target = xp.concatenate([successor, np.full(state.size, end), entered])
     if like is None:
         event = possible(probability > 0)
+        event = event if discount_stops else event[(event < state.size) | (event >= 2 * state.size)]
         order = sort_order([source[event], target[event]], [end + 1, end + 1])
         event, twin = cast(lookup(event, order), np.int32), _twins(layout, taken)
     else:
@@ -231,7 +233,9 @@ def _request(
     logged = _logged(mdp, discount_stops)
     if step_limit is None and not (concrete(logged.discount) and _below_one(logged)):
         valid &= _check_ending(logged, behavior, discount_stops)
-    built = build(logged, behavior, step_limit, like=like, merge_stops=merge_stops)
+    built = build(
+        mdp, behavior, step_limit, discount_stops=discount_stops, like=like, merge_stops=merge_stops
+    )
     return Request(mdp, behavior, step_limit, discount_stops, *built, valid)
 
 
@@ -243,9 +247,10 @@ def rebuilt(request: Request, mdp: MDP, behavior: ArrayLike) -> Request:
     mdp = on_device(mdp)
     behavior, _ = read_probabilities(behavior, mdp.available, mdp.probability.dtype, "behavior")
     behavior = divide(behavior, behavior.sum(axis=1, keepdims=True))
-    mdp, limit = rescaled(mdp), request.step_limit
-    logged = _logged(mdp, request.discount_stops)
-    graph, legend = build(logged, behavior, limit, like=request.legend, merge_stops=False)
+    mdp, limit, stops = rescaled(mdp), request.step_limit, request.discount_stops
+    graph, legend = build(
+        mdp, behavior, limit, discount_stops=stops, like=request.legend, merge_stops=False
+    )
     return dataclasses.replace(request, mdp=mdp, behavior=behavior, graph=graph, legend=legend)
 
 

@@ -1,5 +1,6 @@
 """A study of a family of problems, which draws a new one for each dataset inside compiled code."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -19,14 +20,15 @@ from jaxoff.methods.rewards import Told
 from jaxoff.methods.task import Options, Results, Task, make_task
 from jaxoff.runtime import Array, kernel, pytree
 from jaxoff.runtime.devices import spread
+from jaxoff.runtime.kernels import on_cpu, unoptimised
 from jaxoff.sampling import bits, counts, walking
 from jaxoff.sampling.episodes import ample_steps, within_limit
-from jaxoff.sampling.graph import episode_lengths, read_request, rescaled
-from jaxoff.solvers.linear.resolvent import batch_tile
+from jaxoff.sampling.graph import Draw, episode_lengths, read_request, rescaled
 from jaxoff.workflows.study import kernels, sweep
 from jaxoff.workflows.study.kernels import Each
 
 Problem = Callable[[PRNGKeyArray], tuple[MDP, Any, Any]]
+_LANES = 32
 _PROBLEM_KEY = 1  # Dataset i's problem is drawn from fold_in(fold_in(key, i), 1).
 
 
@@ -61,7 +63,7 @@ class Family:
         self, key: PRNGKeyArray, problem: Problem, discounts: sweep.Discounts, options: Options
     ) -> None:
         self.key, self.problem, self.discounts, self.options = key, problem, discounts, options
-        self.first = jax.tree.map(np.asarray, _first(self._problem_key(0), problem))
+        self.first = jax.tree.map(np.asarray, _one_at_a_time(problem)(self._problem_key(0)))
         if np.isnan(self.first.mdp.discount):
             problem(self._problem_key(0))  # Outside `jit`, it raises an error that says why.
         self.behaviors, given = self.first.names, self.first.behaviors
@@ -170,9 +172,9 @@ def _drawn(problem: Problem, key: PRNGKeyArray) -> _Drawn:
     return _Drawn(mdp, behaviors, checks.numeric("target", found[2]), names)
 
 
-@kernel("problem")
-def _first(key: PRNGKeyArray, problem: Problem) -> _Drawn:
-    return _drawn(problem, key)
+@functools.lru_cache(maxsize=64)
+def _one_at_a_time(problem: Problem) -> Callable[[PRNGKeyArray], _Drawn]:
+    return (unoptimised if on_cpu() else kernel())(lambda key: _drawn(problem, key))
 
 
 @kernel("problem")
@@ -199,10 +201,22 @@ def _prepared(
             lengths = episode_lengths(request.logged, request.behavior)
             return _Prepared(task, {(0,): walking.tables(request.graph)}, lengths, suits)
         draws = counts.choose(request, steps)
-        samplers = {tuple(i for i, y in enumerate(draws) if y is x): x for x in draws}
+        samplers = {tuple(i for i, y in enumerate(draws) if y is x): _widened(x) for x in draws}
         return _Prepared(task, samplers, None, suits)
 
-    return spread(one, discount, *problems, tile=_tile(problems[0]))
+    return spread(one, discount, *problems)
+
+
+def _widened(draw: Draw) -> Draw:
+    """Give a walk more lanes, since datasets with tables of their own are not walked together."""
+
+    def is_walk(x: object) -> bool:
+        return isinstance(x, walking.Tables)
+
+    def widened(x: Any) -> Any:
+        return dataclasses.replace(x, lanes=max(x.lanes, _LANES)) if is_walk(x) else x
+
+    return jax.tree.map(widened, draw, is_leaf=is_walk)
 
 
 def _references(ready: _Prepared, chosen: bool) -> Float[np.ndarray, "D 3"]:
@@ -215,8 +229,5 @@ def _references(ready: _Prepared, chosen: bool) -> Float[np.ndarray, "D 3"]:
 
 @kernel()
 def _optima(mdp: MDP, behavior: Array) -> Float[Array, "D 2"]:
-    return spread(lambda _, *x: sweep.optimum_and_baseline(*x), (), mdp, behavior, tile=_tile(mdp))
-
-
-def _tile(models: MDP) -> int:
-    return batch_tile(models.num_states, math.prod(models.probability.shape[1:]))
+    tile = kernels.family_tile(mdp)
+    return spread(lambda _, *x: sweep.optimum_and_baseline(*x), (), mdp, behavior, tile=tile)

@@ -11,11 +11,13 @@ import jax
 import numpy as np
 from jaxtyping import Key, PRNGKeyArray
 
+from jaxoff.data.mdp import MDP
 from jaxoff.methods.method import Method
 from jaxoff.methods.task import Results, Task, score
 from jaxoff.runtime import Array, kernel, pytree
 from jaxoff.runtime.devices import replicated, spread
 from jaxoff.runtime.memo import remembering
+from jaxoff.runtime.tuning import tuning
 from jaxoff.sampling import bits, counts, walking
 from jaxoff.sampling.episodes import Paths, as_episodes, checked_capacity, draw_paths
 from jaxoff.sampling.graph import Draw, Request
@@ -144,7 +146,9 @@ def _draw(keys: Key[Array, " D"], draw: Any, size: Array, stage: Array) -> tuple
     def one(draw: tuple[Draw, Array], shared: tuple, key: PRNGKeyArray) -> tuple[Array, Array]:
         return counts.draw_arcs(key, draw[0], shared[0], draw[1], shared[1])
 
-    return _mapped(one, draw, (size, stage), keys)
+    return _mapped(
+        one, draw, (size, stage), keys, tile=1 if isinstance(draw, Each) else sys.maxsize
+    )
 
 
 @kernel("num_episodes", "capacity")
@@ -185,5 +189,15 @@ def _score_paths(
 
 
 def _tile(task: Task | Each, capacity: int) -> int:
-    legend = (task.items if isinstance(task, Each) else task).legend
-    return batch_tile(legend.layout.num_states, math.prod(legend.reward.shape[-2:]) + capacity)
+    if isinstance(task, Each):
+        return family_tile(task.items.mdp, capacity)
+    return batch_tile(task.mdp.num_states, task.legend.reward.size + capacity)
+
+
+def family_tile(models: MDP, capacity: int = 0) -> int:
+    """Return how many of a stack of problems a CPU should work on together.
+
+    Only small systems are solved as a batch. Larger ones would just wait for each other's loops.
+    """
+    cells, size = math.prod(models.probability.shape[1:]), models.num_states
+    return batch_tile(size, cells + capacity) if size <= tuning().small_system else 1

@@ -1,0 +1,1 @@
+"""The standard experiments of off-policy evaluation and safe policy improvement."""
