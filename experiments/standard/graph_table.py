@@ -32,5 +32,5 @@ def run() -> None:
     axis.set_yticks(range(len(METHODS)), METHODS)
     axis.set(xlabel="behavior's chance of action 0", title="Relative MSE, target 0.8")
     axis.grid(False)
-    rows = [row | {"relative_mse": x} for row, x in zip(result.rows(), table.ravel().tolist())]
+    rows = [row | {"relative_mse": table.item(i)} for i, row in enumerate(result.rows())]
     output.save("graph_table", rows, figure)

@@ -22,7 +22,8 @@ def run() -> None:
         "ModelFail": (jo.envs.model_fail(), fail, 2, [0, 0, 0, 1]),
     }
     figure, rows = output.new_figure(2), []
-    for axis, (name, (mdp, behavior, steps, labels)) in zip(figure.axes, domains.items()):
+    for axis, name in zip(figure.axes, domains, strict=True):
+        mdp, behavior, steps, labels = domains[name]
         result = jo.study(
             jax.random.key(0), mdp, behavior, behavior[:, ::-1], EPISODES, DATASETS,
             estimator=METHODS, estimate_reward=True, horizon=steps, step_limit=steps,

@@ -25,6 +25,6 @@ def run() -> None:
     result, figure = study(), output.new_figure(2)
     jo.plot.performance(result, axis=figure.axes[0])
     jo.plot.performance(result, 0.01, axis=figure.axes[1]).set_ylim(-2, 1)
-    tails = zip(result.cvar(0.01).ravel().tolist(), result.cvar_stderr(0.01).ravel().tolist())
-    rows = [row | {"cvar": x, "cvar_stderr": e} for row, (x, e) in zip(result.rows(), tails)]
+    rows, cvar, stderr = result.rows(), result.cvar(0.01), result.cvar_stderr(0.01)
+    rows = [x | {"cvar": cvar.item(i), "cvar_stderr": stderr.item(i)} for i, x in enumerate(rows)]
     output.save("spibb", rows, figure)

@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--horizon", type=int, help="count only this many steps towards the value")
     add("--step-limit", type=int, help="cut sampled episodes off after this many steps")
     add("--no-discount-stops", dest="discount_stops", action="store_false",
-        help="let episodes run until they end or meet the step limit, as in a real log")  # fmt: skip
+        help="run episodes to their end or the step limit, as in a real log")  # fmt: skip
     add("--observation", type=int, nargs="+", metavar="LABEL",
         help="a label for each state, which is all that estimators and the target see")  # fmt: skip
     add("--memory", type=float, default=2**30, metavar="BYTES", help="budget (default: 1 GiB)")

@@ -107,6 +107,6 @@ def noisy(mdp: MDP, scale: ArrayLike, *, points: int = 5) -> MDP:
         mdp,
         layout=dataclasses.replace(layout, next_state=next_state, terminated=terminated),
         probability=probability * weights,
-        cell_reward=paid + layout.per_cell(cast(scale, dtype)) * nodes,
+        cell_reward=paid + layout.per_cell(cast(scale, dtype) * mdp.available) * nodes,
         discount=checks.discount_factor(mdp.discount, ~xp.isnan(scale).any()),
     )

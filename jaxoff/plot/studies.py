@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Real
 
 from jaxoff import Study
 from jaxoff.plot import canvas
@@ -123,7 +123,7 @@ def spread(study: Study, *, axis: Axes | None = None) -> Axes:
     return canvas.finish_rows(axis, f"estimated value, over {study.num_datasets:,} datasets")
 
 
-def _table(study: Study, summary: ArrayLike) -> Float[np.ndarray, "N E"]:
+def _table(study: Study, summary: ArrayLike) -> Real[np.ndarray, "N E"]:
     """Give a summary a row for each episode count, and a column for each case and estimator."""
     cases = np.reshape(summary, (-1, np.size(study.num_episodes), np.size(study.estimator)))
     return np.hstack(list(cases))
@@ -131,8 +131,10 @@ def _table(study: Study, summary: ArrayLike) -> Float[np.ndarray, "N E"]:
 
 def _cases(study: Study) -> list[list[str]]:
     """Return the words that name each behavior and discount of a sweep."""
-    behaviors = [[f"behavior {x}"] for x in study.behaviors or ()] or [[]]
-    discounts = [[f"discount {x:.10g}"] for x in study.discounts or ()] or [[]]
+    behaviors = [[x] for x in study.behaviors or ()] or [[]]
+    discounts = [[f"\N{GREEK SMALL LETTER GAMMA} = {x:.10g}"] for x in study.discounts or ()] or [
+        []
+    ]
     return [x + y for x, y in itertools.product(behaviors, discounts)]
 
 
