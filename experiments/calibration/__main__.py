@@ -98,7 +98,7 @@ def measure(setting: Setting, part: str, args: argparse.Namespace) -> list[dict[
 
 def line(label: str, measure: str, figures: dict[str, object]) -> str:
     shown = "  ".join(f"{name} {figures[name]:6.3f}" for name in SHOWN if name in figures)
-    return f"{label:38}{measure:10}{shown}"
+    return f"{label:38}{measure:12}{shown}"
 
 
 def overall(rows: list[dict[str, object]]) -> dict[str, float]:

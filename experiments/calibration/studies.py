@@ -16,8 +16,10 @@ from experiments.calibration.problems import Distortion, Problem, Setting
 from experiments.calibration.summaries import CONFIDENCE, advice_summary, interval_summary
 
 BASELINES = {"value": None, "gain": "logged"}
-ADVISERS = {"improve": jo.methods.safe_improvement(CONFIDENCE)} | {
-    f"SPIBB {threshold}": jo.methods.baseline_bootstrapping(threshold) for threshold in (3, 10, 30)
+ADVISERS = {
+    "improve": jo.methods.safe_improvement(CONFIDENCE),
+    "improve 50%": jo.methods.safe_improvement(0.5),
+    **{f"SPIBB {n}": jo.methods.baseline_bootstrapping(n) for n in (3, 10, 30)},
 }
 
 
