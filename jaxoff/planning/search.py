@@ -46,12 +46,16 @@ class Limits:
 
 @pytree
 class Candidate:
-    """A behavior policy, with one episode's visits, their log cost, and its discounted return."""
+    """A behavior policy, with one episode's visits, their log cost, and its discounted return.
+
+    `occupancy` holds the same visits, discounted.
+    """
 
     behavior: Float[Array, "S A"]
     visits: Float[Array, "S A"]
     log_cost: Float[Array, ""]
     earned: Float[Array, ""]
+    occupancy: Float[Array, "S A"]
 
 
 def read_limits(mdp: MDP, exploration: ArrayLike, max_loss: ArrayLike) -> tuple[Limits, Array]:
@@ -85,16 +89,16 @@ def search(
     rivals = rivals.astype(mdp.probability.dtype)
     target, max_loss = rivals[0], limits.max_loss
 
-    def earnings(behavior: Array) -> Array:
-        return (episode_visits(mdp, behavior, lifetime, mdp.discount) * mdp.reward).sum()
-
     def measure(behavior: Array) -> Candidate:
-        uses = episode_visits(mdp, behavior, lifetime, lifetime.kept)
-        return Candidate(behavior, uses, cost.log_cost(uses), earnings(behavior))
+        uses, occupancy = (
+            episode_visits(mdp, behavior, lifetime, x) for x in (lifetime.kept, mdp.discount)
+        )
+        earned = (occupancy * mdp.reward).sum()
+        return Candidate(behavior, uses, cost.log_cost(uses), earned, occupancy)
 
     least, scale = None, jnp.ones((), target.dtype)
     if max_loss is not None:  # A limit of 0 has no size, so the rivals' returns set a scale too.
-        earned = jax.lax.map(earnings, rivals)
+        earned = jax.lax.map(lambda x: measure(x).earned, rivals)
         least, scale = earned[0] - max_loss, jnp.maximum(max_loss, 0.05 * jnp.ptp(earned))
     own = (
         _floored(limits, _excess(limits, target)),

@@ -147,13 +147,16 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
 
 
 def _option(source: Source, candidate: Candidate, target: Candidate) -> Option:
-    loss, present = float(target.earned - candidate.earned), source.present_width
-    if present is not None and present <= source.forecast.wanted:
-        return Option(0, 0, loss)
+    loss = (
+        float(target.earned - candidate.earned),
+        source.error(target.occupancy - candidate.occupancy),
+    )
+    if source.present_width is not None and source.present_width <= source.forecast.wanted:
+        return Option(0, 0, *loss)
     if not candidate.log_cost < math.log(MAX_EPISODES):
-        return Option(None, None, loss)
+        return Option(None, None, *loss)
     episodes = max(math.ceil(math.exp(candidate.log_cost)), 1)
-    return Option(episodes, round(episodes * float(candidate.visits.sum())), loss)
+    return Option(episodes, round(episodes * float(candidate.visits.sum())), *loss)
 
 
 def _lacking(source: Source, new: np.ndarray) -> tuple[LackingPair, ...]:

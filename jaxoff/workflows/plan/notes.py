@@ -17,6 +17,11 @@ def notes(
 ) -> Iterator[str]:
     """Yield those that apply to the `best` behavior."""
     parts, episodes = source.forecast, options["planned"].episodes
+    if source.refuted:
+        yield (
+            "The pilot refutes its model, and these widths are those of that model. More data will "
+            "not mend it: see what evaluate says, and add to the state what it leaves out."
+        )
     if not episodes:
         yield "The pilot's interval is narrow enough already."
         return

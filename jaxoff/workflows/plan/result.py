@@ -24,17 +24,20 @@ class Option:
         episodes: How many give the wanted width, or None if no number does.
         steps: The steps that they are expected to have.
         loss: The discounted return that one of them earns less than one of the target's.
+        loss_stderr: The standard error of that, which is 0 for a known model.
     """
 
     episodes: int | None
     steps: int | None
     loss: float
+    loss_stderr: float
 
     def cells(self) -> dict[str, str]:
         """Return it as a row of text."""
         sizes = ("never" if x is None else f"{x:,}" for x in (self.episodes, self.steps))
         names = "episodes", "steps", "return given up"
-        return dict(zip(names, (*sizes, f"{self.loss:.3g}"), strict=True))
+        row = dict(zip(names, (*sizes, f"{self.loss:.3g}"), strict=True))
+        return row | {"stderr": f"{self.loss_stderr:.2g}"}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -57,6 +57,8 @@ class Source:
         num_episodes: The episodes in hand.
         present_width: The width that they give.
         pilot: Their log.
+        noise: The standard deviation of a step's outcome within a pair of the pilot.
+        refuted: Whether the pilot refutes its model.
     """
 
     mdp: MDP
@@ -73,6 +75,12 @@ class Source:
     num_episodes: int = 0
     present_width: float | None = None
     pilot: Log | None = None
+    noise: float = 0
+    refuted: bool = False
+
+    def error(self, occupancy: Float[np.ndarray, "S A"]) -> float:
+        """Return the standard error of what these uses of the pairs earn in the model."""
+        return self.noise * float(np.sqrt((occupancy**2 / np.maximum(self.samples, 1)).sum()))
 
 
 def from_model(mdp: MDP, policy: Any, behavior: Any, goal: Goal) -> Source:
@@ -112,7 +120,7 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
     (log, [given], stated, *_), settings = goal.options.read(source, [policy], behavior)
     assessment = assess(log, {"policy": given.probabilities}, settings, goal.options)
     problem, fitted = assessment.analysis.problem, _with_scale(assessment.fit("policy"))
-    counts, interval = problem.counts, assessment.interval("policy")
+    counts, interval = problem.counts, assessment.question("policy").model
     target = grown(given.probabilities, counts.num_states)
     named, shown = np.asarray(target.any(axis=1)), counts.visits.any(axis=1)
     logged = _logging_policy(counts)
@@ -120,6 +128,8 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
         table = grown(stated.probabilities, counts.num_states)
         logged = np.where(table.any(axis=1, keepdims=True), table, logged)
     mdp = fetched(problem.settings.model(counts))
+    luck = _luck(fitted.values.actions, counts.visits, float(fitted.noise))
+    mdp = dataclasses.replace(mdp, pair_reward=mdp.pair_reward - luck)
     if counts.starts.any():  # A stated start changes the value, not where episodes are collected.
         mdp = dataclasses.replace(mdp, initial=counts.starts / counts.starts.sum())
     width = float(interval.upper - interval.lower)
@@ -129,7 +139,27 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
         fitted.target.policy(counts) * mdp.available,
         logged, counts.visits, ~named & goal.options.follow_logged, named | shown,
         log.states, log.actions, log.episodes.num_episodes, width, log,
+        float(fitted.noise), bool(assessment.verdict.tests.refuted),
     )  # fmt: skip
+
+
+def _luck(
+    values: Float[np.ndarray, "S A"], steps: Float[np.ndarray, "S A"], noise: float
+) -> Float[np.ndarray, "S A"]:
+    """Return the part of each action's lead in its state that is noise, by empirical Bayes.
+
+    A search is drawn to the pairs that were lucky, and would take their luck for a gain. No pair
+    loses more than the largest error that chance gives, so one that stands out keeps its lead.
+    """
+    total, seen = steps.sum(axis=1, keepdims=True), steps > 0
+    lead = seen * (values - divide((steps * values).sum(axis=1, keepdims=True), total))
+    freedom = seen.sum() - (total > 0).sum()
+    # An excess within twice its own error is taken for chance.
+    excess = (steps * lead**2).sum() - noise**2 * (freedom + 2 * np.sqrt(2 * freedom))
+    signal = divide(np.maximum(excess, 0), (steps - divide(steps**2, total)).sum())
+    variance = noise**2 / np.maximum(steps, 1)
+    most = np.sqrt(2 * np.log(max(seen.sum(), 1)) * variance)
+    return np.clip(lead * divide(variance, variance + signal), -most, most)
 
 
 def _with_scale(fitted: Fit) -> Fit:

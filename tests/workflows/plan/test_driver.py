@@ -8,6 +8,7 @@ import jaxoff as jo
 from experiments.planning import collect, greedy, joined, reported_width
 from jaxoff.cli.main import main
 from tests.helpers import REF_BEHAVIOR, REF_TARGET
+from tests.verdicts.logs import aliased
 
 CHAIN, LIMIT, Z = jo.envs.chain(), 20, 1.959964
 BEST = np.tile([0.0, 1.0], (5, 1))
@@ -190,3 +191,21 @@ def test_a_narrow_pilot_gets_one_sentence_and_a_label_must_read_back(tmp_path):
     with pytest.raises(ValueError, match="would not read back"):
         plan.to_csv(tmp_path / "next.csv")
     assert not list(tmp_path.iterdir())
+
+
+def test_luck_in_the_pilot_is_not_taken_for_a_gain():
+    random, size = np.random.default_rng(0), 20_000
+    log = {
+        "episode": np.arange(size),
+        "state": random.integers(0, 4, size),
+        "action": random.integers(0, 40, size),
+        "reward": 1.0 * (random.random(size) < 0.005),
+    }
+    policy = {state: dict.fromkeys(range(40), 1 / 40) for state in range(4)}
+    planned = jo.plan(log, policy, width=0.001, ends="terminated").options["planned"]
+    assert abs(planned.loss) < min(2 * planned.loss_stderr, 0.0005)
+
+
+def test_a_pilot_that_refutes_its_model_is_named():
+    plan = jo.plan(aliased(), {0: {0: 0.12, 1: 0.88}}, 1, width=0.01)
+    assert "refutes" in plan.notes[0]
