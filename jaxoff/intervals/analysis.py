@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxoff.data.blocks import Tallied, map_blocks, resized
 from jaxoff.data.episodes import Episodes, cut_off
@@ -79,6 +79,31 @@ class Analysis:
     returns: Float[Array, " N"]
     clustered: bool = jax.tree.static()
     resamples: Float[Array, "M R"] | None = None
+
+    @property
+    def num_policies(self) -> int:
+        return len(self.fits)
+
+    @property
+    def num_clusters(self) -> Int[Array, ""]:
+        return self.clusters.num_clusters
+
+    @property
+    def stated(self) -> Float[Array, " 2"]:
+        """The range of returns that the settings give, which may be infinite."""
+        return self.problem.settings.return_range
+
+    def plausible(self, index: int) -> Float[Array, " 2"]:
+        """Return the range of returns that a policy may plausibly have."""
+        return self.fits[index].plausible.returns
+
+    def estimate(self, index: int) -> tuple[Array, Array, Array]:
+        """Return a policy's value, its clusters' errors, and the number of starts."""
+        return (
+            self.fits[index].point.value,
+            self.clusters.sums[index],
+            self.problem.counts.starts.sum(),
+        )
 
     def interval(self, index: int, baseline: int | None, confidence: float) -> Interval:
         """Return the value of one policy, or its paired gain over a `baseline` policy."""

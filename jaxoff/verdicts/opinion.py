@@ -1,12 +1,32 @@
 """The form that all estimates share, and the allowance for a policy that was fitted to the log."""
 
 import dataclasses
+from typing import Protocol
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
-from jaxoff.intervals.analysis import Analysis, Interval
+from jaxoff.intervals.analysis import Interval
 from jaxoff.runtime import Array, namespace, pytree
+
+
+class Evidence(Protocol):
+    """What a verdict needs of an analysis, whether its model is a table or is linear."""
+
+    @property
+    def num_policies(self) -> int: ...
+
+    @property
+    def num_clusters(self) -> Int[Array, ""]: ...
+
+    @property
+    def stated(self) -> Float[Array, " 2"]: ...
+
+    def plausible(self, index: int) -> Float[Array, " 2"]: ...
+
+    def estimate(self, index: int) -> tuple[Array, Array, Array]: ...
+
+    def interval(self, index: int, baseline: int | None, confidence: float) -> Interval: ...
 
 
 @pytree
@@ -32,10 +52,10 @@ class Opinion:
         return Opinion(self.value - other.value, ours - theirs, self.beyond + other.beyond, size)
 
     @classmethod
-    def of_model(cls, analysis: Analysis, index: int) -> "Opinion":
+    def of_model(cls, analysis: Evidence, index: int) -> "Opinion":
         """Return the model's own estimate."""
-        value, size = analysis.fits[index].point.value, analysis.problem.counts.starts.sum()
-        return cls(value, analysis.clusters.sums[index], np.zeros((), value.dtype), size)
+        value, sums, size = analysis.estimate(index)
+        return cls(value, sums, np.zeros((), value.dtype), size)
 
 
 @pytree

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Generic, TypeVar
 
 import jax
 import numpy as np
@@ -15,7 +16,7 @@ from jaxoff.intervals.problem import hull
 from jaxoff.runtime import Array, ArrayLike, Job, concrete, namespace, pytree
 from jaxoff.verdicts.checks import Examination, Scores, examine
 from jaxoff.verdicts.confounding import Outcomes, extreme
-from jaxoff.verdicts.opinion import Opinion, Optimism
+from jaxoff.verdicts.opinion import Evidence, Opinion, Optimism
 from jaxoff.verdicts.weighted import weighted_opinions
 
 BASES = "model", "doubly_robust", "step", "history", "none"
@@ -24,6 +25,7 @@ FALSE_ALARM = 0.02  # The most that all the tests together reject a model that i
 UNJUDGED = 0.25  # An estimate that cannot follow this share of episodes gives no verdict.
 FEWEST_EPISODES = 30  # Nor do weights that leave fewer effective episodes.
 MAX_SCREENED = 2**17
+E = TypeVar("E", bound=Evidence)
 
 
 @pytree
@@ -56,7 +58,7 @@ class Tests:
 
 
 @pytree
-class Verdict:
+class Verdict(Generic[E]):
     """An analysis, whose last policy is the logged behavior, with the checks on its model.
 
     Attributes:
@@ -66,22 +68,22 @@ class Verdict:
         optimism: If the first policy was fitted to this log, how much too good it looks.
     """
 
-    analysis: Analysis
+    analysis: E
     tests: Tests
     opinions: dict[str, tuple[Opinion, ...]]
     optimism: Optimism | None = None
 
-    def about(self, index: int, baseline: int | None, confidence: float) -> "Question":
+    def about(self, index: int, baseline: int | None, confidence: float) -> "Question[E]":
         """Ask for one policy's value, or its paired gain over a `baseline` policy."""
         model = self.analysis.interval(index, baseline, confidence)
         return Question(self, index, baseline, confidence, model)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Question:
+class Question(Generic[E]):
     """A value or a gain, with the `model`'s interval for it."""
 
-    verdict: Verdict
+    verdict: Verdict[E]
     index: int
     baseline: int | None
     confidence: float
@@ -141,7 +143,9 @@ class Question:
         filled = self.model.stderr * xp.minimum(own.beyond, 1)
         return self._discounted(dataclasses.replace(found, stderr=xp.maximum(found.stderr, filled)))
 
-    def confounded(self, outcomes: Outcomes, strength: ArrayLike, side: int) -> Float[Array, ""]:
+    def confounded(
+        self: "Question[Analysis]", outcomes: Outcomes, strength: ArrayLike, side: int
+    ) -> Float[Array, ""]:
         """Return the lower end for `side` -1, or the upper for 1, under hidden confounding."""
         analysis, xp = self.verdict.analysis, namespace(self.verdict, strength)
 
@@ -167,9 +171,7 @@ class Question:
         It reaches at least as far as the model's, which allows for what the log has missed.
         """
         xp, model = namespace(self.verdict, own), self.model
-        error = sampling_error(
-            own.sums, self.verdict.analysis.clusters.num_clusters, self.confidence
-        )
+        error = sampling_error(own.sums, self.verdict.analysis.num_clusters, self.confidence)
         known = xp.maximum(
             error.margin, OUTWARD * (xp.stack([model.lower, model.upper]) - model.value)
         )
@@ -187,8 +189,8 @@ class Question:
     def _with_drift(self) -> Interval:
         """Where the logger drifts, hold both its fitted value and what it was seen to earn."""
         verdict, model, xp = self.verdict, self.model, namespace(self.verdict)
-        last = len(verdict.analysis.fits) - 1
-        if last not in (self.index, self.baseline) or self.index == self.baseline:
+        last, steady = verdict.analysis.num_policies - 1, xp is np and not verdict.tests.drifts
+        if steady or last not in (self.index, self.baseline) or self.index == self.baseline:
             return model
         observed = verdict.opinions["step"][last]
         observed = dataclasses.replace(observed, beyond=0 * observed.beyond)
@@ -209,15 +211,15 @@ class Question:
         return optimism.removed(interval)
 
     def _beyond(self, own: Opinion) -> Float[Array, ""]:
-        low, high = self.verdict.analysis.fits[self.index].plausible.returns
+        low, high = self.verdict.analysis.plausible(self.index)
         return own.beyond * (high - low)
 
     def _plausible(self) -> Float[Array, " 2"]:
-        ends = self._range(self.verdict.analysis.fits[self.index].plausible.returns)
+        ends = self._range(self.verdict.analysis.plausible(self.index))
         return hull(ends, namespace(self.verdict).stack([self.model.lower, self.model.upper]))
 
     def _stated(self) -> Float[Array, " 2"]:
-        return self._range(self.verdict.analysis.problem.settings.return_range)
+        return self._range(self.verdict.analysis.stated)
 
     def _range(self, returns: Float[Array, " 2"]) -> Float[Array, " 2"]:
         """Return the range of the value or the gain, given that of returns."""
@@ -230,7 +232,7 @@ class Question:
 
 def judge(
     data: Tallied, analysis: Analysis, *, discount_stops: bool, tests: Tests | None = None
-) -> Verdict:
+) -> Verdict[Analysis]:
     """Check the model of an analysis, whose last policy must be the logged behavior.
 
     A long concrete log is screened on a sample of its episodes, and read whole if that fails.

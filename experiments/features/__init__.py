@@ -1,0 +1,1 @@
+"""Measures the estimates from features on simulated logs."""

@@ -1,0 +1,264 @@
+"""The intervals of a linear model, which allow for the basis's bias and for leaving the data."""
+
+import dataclasses
+from typing import NamedTuple
+
+import numpy as np
+from jaxtyping import Bool, Float
+
+from jaxoff.data.episodes import cluster_of, cut_off
+from jaxoff.features import prior
+from jaxoff.features.model import Model, fit, learn
+from jaxoff.features.sample import Sample, in_blocks
+from jaxoff.features.support import unsupported
+from jaxoff.intervals import corrections
+from jaxoff.intervals.analysis import Interval, sampling_error
+from jaxoff.intervals.corrections import OUTWARD
+from jaxoff.intervals.problem import hull
+from jaxoff.runtime import divide
+
+
+class Terms(NamedTuple):
+    """What each step adds to the estimates of M policies. A step that is not used has no weight.
+
+    Attributes:
+        weight: Its weight.
+        onward: The part of that weight which its successor inherits.
+        error: Its r + discount * v(s') - q(s, a), with the values of its own place in the episode.
+        fitted: Its q(s, a), likewise.
+        influence: Its part of the estimate's error.
+    """
+
+    weight: Float[np.ndarray, "M T"]
+    onward: Float[np.ndarray, "M T"]
+    error: Float[np.ndarray, "M T"]
+    fitted: Float[np.ndarray, "M T"]
+    influence: Float[np.ndarray, "M T"]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class LinearAnalysis:
+    """M policies fitted to one log. It answers as an `Analysis` of a table does.
+
+    Attributes:
+        model: The fitted model.
+        terms: Each step's terms.
+        starts: Each policy's value at each episode's start, or 0 if that is not shown.
+        sums: Each cluster's part of each policy's error.
+        moves: How far each estimate lies from those on two smaller bases.
+        lacking: The pairs that lie beyond the log.
+        arrivals: Each policy's expected discounted visits to each state.
+        beyond: Each policy's use of the pairs that lie beyond the log.
+        guesses: The mean value that the model gives those.
+        returns: The range of plausible returns.
+        stated: The range of returns that was stated, which may be infinite.
+    """
+
+    model: Model
+    terms: Terms
+    starts: Float[np.ndarray, "M N"]
+    sums: Float[np.ndarray, "M N"]
+    moves: Float[np.ndarray, "2 M"]
+    lacking: Bool[np.ndarray, "S A"]
+    arrivals: Float[np.ndarray, "M S"]
+    beyond: Float[np.ndarray, " M"]
+    guesses: Float[np.ndarray, " M"]
+    returns: Float[np.ndarray, " 2"]
+    stated: Float[np.ndarray, " 2"]
+
+    @property
+    def num_policies(self) -> int:
+        return len(self.sums)
+
+    @property
+    def num_clusters(self) -> np.ndarray:
+        return np.asarray(self.sums.shape[1])
+
+    def plausible(self, index: int) -> Float[np.ndarray, " 2"]:
+        """Return the range of returns that a policy may plausibly have."""
+        return self.returns
+
+    def estimate(self, index: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Return a policy's value, its clusters' errors, and its effective number of episodes."""
+        x = self.model.sample.episodes
+        weights = np.bincount(x.episode, self.terms.weight[index], x.num_episodes)
+        size = divide(weights.sum() ** 2, (weights**2).sum())
+        return self.model.solutions[index].value, self.sums[index], np.asarray(size)
+
+    def bias(self, signs: Float[np.ndarray, " M"]) -> float:
+        """Return the allowance for the basis's bias in a signed sum of the estimates.
+
+        If going from a smaller basis to the whole at least halves the bias, the move bounds the rest.
+        """
+        return float(abs(self.moves[:, signs != 0] @ signs[signs != 0]).max())
+
+    def interval(self, index: int, baseline: int | None, confidence: float) -> Interval:
+        """Return the value of one policy, or its paired gain over a `baseline` policy."""
+        signs, model = self.signs(index, baseline), self.model
+        value = model.solutions[index].value - (
+            0 if baseline is None else model.solutions[baseline].value
+        )
+        used = np.flatnonzero(signs)
+        sums, influence = (signs[used] @ x[used] for x in (self.sums, self.terms.influence))
+        # The ridge shrinks the weights most where the data are thin, and the prior says at what risk.
+        shrunk = sum(
+            (signs[i] * model.noise[i] * model.solutions[i].weights.sum(axis=0) for i in used),
+            0 * model.ridge[0],
+        )
+        hidden = max(influence @ influence - sums @ sums, 0) + shrunk @ model.ridge @ shrunk
+        error = sampling_error(sums, self.num_clusters, confidence, hidden)
+        missed = corrections.typical_miss(self._missed(signs, confidence), error.margin)
+        known = np.maximum(error.margin, missed) + self.bias(signs)
+        known = corrections.unbounded(known, np.asarray(len(used) > 0 and not self.returns.any()))
+        share = np.minimum(self.beyond, 1)[:, None]
+        reach = share * np.maximum(OUTWARD * (self.returns[None] - self.guesses[:, None]), 0)
+        reach = np.maximum(signs, 0) @ reach + np.maximum(-signs, 0) @ reach[:, ::-1]
+        plausible, stated = (
+            np.maximum(OUTWARD * ((x if baseline is None else x - x[::-1]) - value), 0)
+            for x in (self.returns, self.stated)
+        )
+        margin = np.minimum(np.clip(plausible, known, known + reach), stated)
+        lower, upper = value + OUTWARD * margin
+        anything = np.where(margin > known, margin, 0).sum() - known[margin > known].sum()
+        chance = np.asarray(share[used].max(initial=0))
+        return Interval(np.asarray(value), np.sqrt(error.variance), lower, upper, chance, anything)
+
+    def signs(self, index: int, baseline: int | None) -> Float[np.ndarray, " M"]:
+        """Return each policy's sign in a value or a gain."""
+        places = np.arange(self.num_policies)
+        return 1.0 * (places == index) - (places == baseline)
+
+    def _missed(self, signs: Float[np.ndarray, " M"], confidence: float) -> Float[np.ndarray, " 2"]:
+        """Return how far the largest surprise would move the estimate, if an action had missed it."""
+        x, used = self.model.sample.episodes, np.flatnonzero(signs)
+        weight, errors = (
+            signs[used] @ self.terms.weight[used],
+            self.terms.error[used][:, self.model.sample.used],
+        )
+        mass, squares = (np.bincount(x.action, y, x.num_actions) for y in (weight, weight**2))
+        effects = mass * corrections.missable(np.maximum(divide(mass**2, squares), 1), confidence)
+        moves = np.outer(effects, [errors.min(initial=0), errors.max(initial=0)])
+        return np.array([-moves.min(), moves.max()])
+
+
+def analyse(sample: Sample, stated: Float[np.ndarray, " 2"], seed: int) -> LinearAnalysis:
+    """Choose a basis, estimate each policy's value on it, and find each cluster's influence."""
+    x, model = sample.episodes, fit(sample, learn(sample, seed))
+    values, started = np.array([y.value for y in model.solutions]), x.initial_state >= 0
+    with np.errstate(all="ignore"):  # A policy without a value gets NaN.
+        terms, starts = _terms(model), np.zeros((len(values), x.num_episodes))
+        starts[:, started] = _values_at(model, sample.starts).T
+        by_start = (
+            started * (starts - starts[:, started].mean(axis=1, keepdims=True)) / started.sum()
+        )
+        cluster, episode = cluster_of(x), x.episode
+        by_episode = by_start + [np.bincount(episode, y, x.num_episodes) for y in terms.influence]
+        sums = np.stack([np.bincount(cluster, y) for y in by_episode])
+        sums = (sums - sums.mean(axis=1, keepdims=True)) * np.sqrt(
+            corrections.bessel(np.float64(sums.shape[1]))
+        )
+        lacking, arrivals = unsupported(sample, model.basis, seed), _arrivals(sample, terms)
+        moves = np.nan_to_num(
+            values[None] - [model.within(y) for y in model.basis.smaller], nan=np.inf
+        )
+        returns = np.where(np.isfinite(stated), stated, _returns(model, terms))
+        beyond, guesses = _beyond(model, lacking, arrivals)
+    return LinearAnalysis(
+        model, terms, starts, sums, moves, lacking, arrivals, beyond, guesses, returns, stated
+    )
+
+
+def _terms(model: Model) -> Terms:
+    sample, x, discount = model.sample, model.sample.episodes, np.float64(model.sample.discount)
+    size = len(model.basis.groups)
+    posterior = prior.inverse(model.moments[0].gram + model.ridge).reshape(
+        2 * (x.num_actions, size)
+    )
+    stage = np.minimum(sample.step, (sample.horizon or 1) - 1)
+
+    def of(steps: np.ndarray) -> np.ndarray:
+        _, taken, following = sample.block(model.basis, steps)
+        counted, share, found = sample.counted[steps, None], np.zeros(len(steps)), []
+        for a in np.unique(x.action[steps]):
+            rows = taken.basis[own := x.action[steps] == a]
+            share[own] = np.einsum("tk,tk->t", rows @ posterior[a, :, a], rows)
+        scale = corrections.leverage(np.clip(counted[:, 0] * share, 0, 1 - 1e-4))
+        for solution, after in zip(model.solutions, following, strict=True):
+            weights, at = (
+                counted * taken.at(solution.weights),
+                (np.arange(len(steps)), stage[steps]),
+            )
+            errors = solution.errors(taken, after, x.reward[steps], discount)
+            onward = discount * weights[:, : -1 if sample.horizon else None].sum(axis=1)
+            fitted = taken.at(solution.values)[at]
+            found.append(
+                [
+                    weights.sum(axis=1),
+                    onward,
+                    errors[at],
+                    fitted,
+                    scale * (weights * errors).sum(axis=1),
+                ]
+            )
+        return np.array(found)
+
+    return Terms(*np.concatenate(list(in_blocks(of, np.arange(x.capacity))), axis=2).swapaxes(0, 1))
+
+
+def _values_at(
+    model: Model, states: np.ndarray, only: Bool[np.ndarray, "S A"] | None = None
+) -> Float[np.ndarray, "B M"]:
+    """Return each policy's value of some states, or the part of it that `only` some pairs give."""
+
+    def of(states: np.ndarray) -> np.ndarray:
+        pairs = model.sample.chosen(states, model.basis)[1]
+        if only is not None:
+            pairs = [x._replace(actions=x.actions * only[states]) for x in pairs]
+        return np.hstack([x.at(y.values[:1]) for x, y in zip(pairs, model.solutions, strict=True)])
+
+    return np.concatenate(list(in_blocks(of, states)))
+
+
+def _arrivals(sample: Sample, terms: Terms) -> Float[np.ndarray, "M S"]:
+    x = sample.episodes
+    on = ~x.terminated & (x.next_state >= 0)
+    first = np.bincount(sample.starts, minlength=x.num_states) / len(sample.starts)
+    later = [np.bincount(x.next_state[on], y[on], x.num_states) for y in terms.onward]
+    return first + np.maximum(later, 0)
+
+
+def _beyond(
+    model: Model, lacking: Bool[np.ndarray, "S A"], arrivals: Float[np.ndarray, "M S"]
+) -> tuple[Float[np.ndarray, " M"], Float[np.ndarray, " M"]]:
+    """Return each policy's use of the `lacking` pairs, and their mean value in the model."""
+    states = np.flatnonzero(lacking.any(axis=1))
+    if not states.size:
+        return np.zeros(len(arrivals)), np.zeros(len(arrivals))
+
+    def shares(states: np.ndarray) -> np.ndarray:
+        pairs = model.sample.chosen(states, model.basis)[1]
+        return np.stack([(x.actions * lacking[states]).sum(axis=1) for x in pairs], axis=1)
+
+    use = (arrivals[:, states].T * np.concatenate(list(in_blocks(shares, states)))).sum(axis=0)
+    return use, divide(
+        (arrivals[:, states].T * _values_at(model, states, lacking)).sum(axis=0), use
+    )
+
+
+def _returns(model: Model, terms: Terms) -> Float[np.ndarray, " 2"]:
+    """Return the range of the logged returns, with cut episodes finished by the model."""
+    sample, x = model.sample, model.sample.episodes
+    decay = sample.discount**sample.step * (sample.step < (sample.horizon or np.inf))
+    returns = np.bincount(x.episode, decay * x.reward, x.num_episodes)
+    if sample.horizon is None and sample.discount > 0 and (cut := cut_off(x)).any():
+        last = x.boundaries[1:][cut] - 1
+        left = np.where(x.next_state[last] >= 0, x.next_state[last], x.state[last])
+        returns[cut] += np.nan_to_num(
+            sample.discount * decay[last] * _values_at(model, left)[:, -1]
+        )
+    fitted = terms.fitted[-1, sample.used]
+    seen = np.array([returns.min(), returns.max()])
+    seen = hull(seen, np.quantile(fitted, [0.01, 0.99])) if np.isfinite(fitted).all() else seen
+    return corrections.stretched(
+        corrections.opened(seen, OUTWARD * np.inf), np.float64(len(returns))
+    )
