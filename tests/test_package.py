@@ -82,14 +82,17 @@ def test_refreshing_rewrites_only_the_outputs():
 
 
 def test_no_block_escapes_the_tests():
-    """The cluster's script, fenced as `py`, is run by tests/workflows/study/test_runs.py."""
+    """The cluster's script, fenced as `py`, is run by tests/workflows/study/test_runs.py.
+
+    The two examples on public data are run by tests/workflows/test_everyday_logs.py.
+    """
     others = [
         (name, fence)
         for name, text in TEXTS.items()
         for fence in re.findall(r"^ *```(.*)", EXAMPLE.sub("", text), re.MULTILINE)[::2]
         if fence != "sh"
     ]
-    assert others == [("studies.md", "py")]
+    assert others == [("logs.md", "py"), ("logs.md", "py"), ("studies.md", "py")]
 
 
 def test_the_commands_of_the_pages_parse():

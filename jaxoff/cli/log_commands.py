@@ -37,12 +37,17 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"action": argparse.BooleanOptionalAction, "default": True},
     ),
     "columns": (
-        "the log's own column names, as in episode=patient state=x,y",
+        "the log's own column names, as in episode=patient state=x,y. The state may have "
+        "parts such as bin(age,40,60), quantiles(age,4), previous(action) and step()",
         {"nargs": "+", "action": "extend", "default": [], "metavar": "ROLE=NAME"},
     ),
     "ends": (
         "how an episode ended if its last row has no flag",
         {"choices": ["terminated", "truncated"]},
+    ),
+    "missing": (
+        "whether a missing value or a gap is an error, or cuts its episode off (default: error)",
+        {"choices": ["error", "cut"], "default": "error"},
     ),
     "decimal": ("the decimal mark, if ambiguous", {"choices": [".", ","], "metavar": "MARK"}),
     "encoding": ("of text files that are not UTF-8, such as cp1252", {}),
@@ -52,9 +57,13 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
 def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `jaxoff evaluate`."""
     add = parser.add_argument
-    add("--policy", required=True, action="append", metavar="FILE",
+    add("--policy", action="append", default=[], metavar="FILE",
         help="a table with the columns state, action and optionally probability; repeat the "
-        "option to compare several")  # fmt: skip
+        "option to compare several (default: the logged behavior)")  # fmt: skip
+    add("--always", action="append", default=[], metavar="ACTION",
+        help="the policy that takes this action in every state; likewise")  # fmt: skip
+    add("--share", type=float, metavar="P",
+        help="act as logged, but leave this share of the decisions to the policy")  # fmt: skip
     add("--baseline", metavar="FILE", help="the policy to compare with (default: the logged one)")
     add("--estimator", default="sample_mean", choices=ESTIMATORS, metavar="NAME",
         help=f"one of {', '.join(ESTIMATORS)} (default: %(default)s)")  # fmt: skip
@@ -70,13 +79,20 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 def run_evaluate(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
     """Evaluate the policy, or compare the policies."""
     options = keywords(args, "unseen", "curve", "bootstrap", "seed")
-    paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
-    check_csv(args, *paths)
+    check_csv(args, *args.policy, args.baseline)
     options["estimator"] = getattr(jo.estimators, args.estimator)
-    if len(paths) == 1:
-        return jo.evaluate(args.log, paths[0], **options)
+    policies: dict[str, Any] = {path: path for path in args.policy}
+    policies |= {f"always {action}": jo.logs.always(action) for action in args.always}
+    if not policies and (args.baseline or args.share is not None):
+        raise ValueError("--baseline and --share need a policy: give --policy or --always")
+    if args.share is not None:
+        policies = {name: jo.logs.shift(x, args.share) for name, x in policies.items()}
+    if args.baseline:
+        policies[args.baseline] = args.baseline
+    if len(policies) < 2:
+        return jo.evaluate(args.log, *policies.values(), **options)
     baseline = {"baseline": args.baseline} if args.baseline else {}
-    return jo.compare(args.log, {path: path for path in paths}, **baseline, **options)
+    return jo.compare(args.log, policies, **baseline, **options)
 
 
 def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
@@ -101,7 +117,9 @@ def run_improve(args: argparse.Namespace) -> "jo.Improvement":
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `jaxoff plan`."""
     add = parser.add_argument
-    add("--policy", required=True, metavar="FILE", help="the policy that is to be evaluated")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--policy", metavar="FILE", help="the policy to evaluate (default: the logged behavior)")
+    either("--always", metavar="ACTION", help="the policy that takes this action in every state")
     add("--width", type=float, required=True, help="of the wanted interval, from end to end")
     add("--step-limit", type=int, metavar="N",
         help="cut new episodes after N steps (default: as the log's were)")  # fmt: skip
@@ -118,12 +136,13 @@ def run_plan(args: argparse.Namespace) -> "jo.Plan":
     """Make the plan."""
     check_csv(args, args.policy, args.behavior)
     options = keywords(args, "width", "step_limit", "exploration", "max_loss", "behavior")
-    return jo.plan(args.log, args.policy, **options)
+    policy = args.policy if args.always is None else jo.logs.always(args.always)
+    return jo.plan(args.log, policy, **options)
 
 
 def add_shared(parser: argparse.ArgumentParser, *, without: tuple[str, ...] = ()) -> None:
     """Declare the log, and the options that say how to read and evaluate it."""
-    log = "a CSV or Parquet file with the columns episode, state, action and reward"
+    log = "a table with the columns episode, state, action and reward, or a folder of them"
     parser.add_argument("log", help=log)
     group = parser.add_argument_group("reading and evaluating the log")
     for name, (text, settings) in _SHARED.items():
@@ -157,4 +176,15 @@ def _column(text: str) -> tuple[str, list[str]]:
     role, equals, names = text.partition("=")
     if not equals:
         raise ValueError(f"--columns takes ROLE=NAME, as in episode=patient; got {text!r}")
-    return role, names.split(",") if names else []
+    return role, _split(names) if names else []
+
+
+def _split(names: str) -> list[str]:
+    """Split at the commas that are outside brackets, since bin(age,40,60) is one name."""
+    found: list[str] = []
+    for piece in names.split(","):
+        if found and found[-1].count("(") > found[-1].count(")"):
+            found[-1] += f",{piece}"
+        else:
+            found.append(piece)
+    return found

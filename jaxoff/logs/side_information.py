@@ -149,14 +149,6 @@ def _table(log: Log, reward: Any) -> Float[np.ndarray, "S A"]:
     return table
 
 
-def read_allowed(
-    log: Log, allowed: Any, *, decimal: str | None = None, encoding: str | None = None
-) -> tuple[Log, Bool[np.ndarray, "S A"]]:
-    """Return the log, extended by the labels named, and the mask."""
-    log, listed = list_allowed(log, allowed, decimal=decimal, encoding=encoding)
-    return log, allowed_mask(log, listed)
-
-
 def list_allowed(
     log: Log, allowed: Any, *, decimal: str | None = None, encoding: str | None = None
 ) -> tuple[Log, Policy]:
@@ -184,5 +176,5 @@ def list_allowed(
 
 
 def allowed_mask(log: Log, listed: Policy) -> Bool[np.ndarray, "S A"]:
-    """Mark the pairs that what `read_allowed` returns allows."""
+    """Mark the allowed pairs, given what `list_allowed` returns."""
     return ((listed.probabilities > 0) | listed.omitted[:, None]) & log.episodes.available

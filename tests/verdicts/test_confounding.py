@@ -67,7 +67,7 @@ def test_the_extreme_values_are_those_of_a_linear_program(x64, monkeypatch, disc
         + np.random.default_rng(0).normal(size=len(columns["reward"])) * columns["state"]
     )
     log = jo.logs.read(columns)
-    data, analysis = analysed(log, {"policy": POLICY}, Settings(discount), follow_logged=False)
+    data, analysis = analysed(log, {"policy": POLICY}, Settings(discount))
     found = outcomes(data, analysis.problem)
     for strength, side in (1, 1), (1.5, -1), (1.5, 1), (3, -1):
         ours = extreme(found, analysis.problem, analysis.fits[0], strength, side).value

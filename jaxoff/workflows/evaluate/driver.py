@@ -6,21 +6,26 @@ from typing import Any
 
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import Unseen
-from jaxoff.logs.assembly import Ends
-from jaxoff.logs.reading import Columns
+from jaxoff.intervals.problem import Settings
+from jaxoff.logs.log import Log
+from jaxoff.logs.policies import Policy
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
 from jaxoff.verdicts.verdict import Question
 from jaxoff.workflows.evaluate.result import Comparison
 from jaxoff.workflows.shared import findings, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess
-from jaxoff.workflows.shared.certify import certify
+from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges
 from jaxoff.workflows.shared.figures import Quantity
 from jaxoff.workflows.shared.options import Options, Range
 from jaxoff.workflows.shared.report import Report
 
+_AS_LOGGED = "No certified interval: the logged behavior is itself an estimate."
+
 
 def evaluate(
     log: Any,
-    policy: Any,
+    policy: Any = None,
     discount: float | None = None,
     confidence: float = 0.95,
     reward_range: Range = None,
@@ -39,6 +44,7 @@ def evaluate(
     seed: int = 0,
     columns: Columns | None = None,
     ends: Ends = None,
+    missing: Missing = "error",
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Report:
@@ -50,9 +56,11 @@ def evaluate(
     that assumes less, or gives no verdict; `Report.verdict` then says why.
 
     Args:
-        log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
-        policy: `{state: action}`, `{state: {action: probability}}`, a table or file with the
-            columns `state`, `action` and optionally `probability`, or an array.
+        log: A file, a folder, a table, or what an adapter returns; see `jo.logs.read`.
+        policy: `{state: action}`; `{state: {action: probability}}`; a table or file with the
+            columns `state`, `action` and optionally `probability`; a function from
+            `{column: array}` to actions; or another form that `jo.logs.read_policies` takes.
+            Without one, the report is of the logged behavior.
         discount: From 0 to 1, where 1 gives the plain total. It may be left out only if every
             episode is a single terminated step. That is a one-step problem, with discount 0.
         confidence: The level of each interval.
@@ -61,7 +69,8 @@ def evaluate(
         return_range: The lowest and highest discounted return from any step on, and with a
             horizon over any number of steps up to it. It brings the certified interval too.
         horizon: Count only this many steps towards the value.
-        reward: Mean rewards to use instead of the log's: `{state: {action: reward}}`, or an array.
+        reward: Mean rewards to use instead of the log's: `{state: {action: reward}}`, an array, or
+            a function of the state's and the action's columns.
         initial: A start to use instead of the log's: a state, `{state: probability}`, or an array.
         follow_logged: Act as the log does in states that the policy omits, instead of raising.
         estimator: A function from `jo.estimators`, or your own, as in `jo.estimate`.
@@ -75,6 +84,7 @@ def evaluate(
         seed: For the bootstrap and the certificate.
         columns: The log's own column names, by role.
         ends: "terminated" or "truncated", for episodes whose last row has no flag.
+        missing: "cut" cuts an episode off at its first missing value or gap, instead of raising.
         decimal: The decimal mark of a text file, if it is ambiguous.
         encoding: A text file's encoding, if it is not UTF-8.
 
@@ -84,7 +94,9 @@ def evaluate(
     >>> print(f"{report.value:.2f} {report.stderr:.3f} {report.gain.value:.2f}")
     0.75 0.044 0.25
     """
-    if isinstance(policy, list) and any(isinstance(x, Mapping | str) for x in policy):
+    if isinstance(policy, list) and any(
+        isinstance(x, Mapping | str) or callable(x) for x in policy
+    ):
         raise TypeError(
             "evaluate takes one policy; for several, use jo.compare(log, {name: policy})"
         )
@@ -93,9 +105,10 @@ def evaluate(
         horizon=horizon, reward=reward, initial=initial, follow_logged=follow_logged,
         estimator=estimator, unseen=unseen, confounding=confounding, curve=curve,
         independent=independent, bootstrap=bootstrap, seed=seed,
-        columns=columns, ends=ends, decimal=decimal, encoding=encoding,
+        columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
     )  # fmt: skip
-    return _evaluated(log, {"policy": policy}, options)[0]["policy"]
+    [report] = _evaluated(log, {"policy": policy}, options, alone=policy is None)[0].values()
+    return report
 
 
 def compare(
@@ -161,23 +174,35 @@ def _weighted(gain: Question) -> dict[str, Quantity]:
 
 
 def _evaluated(
-    source: Any, supplied: Mapping[str, Any], options: Options
+    source: Any, supplied: Mapping[str, Any], options: Options, *, alone: bool = False
 ) -> tuple[dict[str, Report], Assessment]:
+    """Report on each policy, or with `alone` on the logged behavior, which must be the only one."""
     options = options.checked()
-    inputs, settings = options.read(source, list(supplied.values()))
+    # Another estimator may rely on an action's having one index in every state.
+    narrow = options.estimator is sample_mean
+    inputs, settings = options.read(source, list(supplied.values()), narrow=narrow)
     log, policies = inputs.log, dict(zip(supplied, inputs.policies, strict=True))
     tables = {name: policy.probabilities for name, policy in policies.items()}
-    assessment = assess(log, tables, settings, options)
+    following = [name for name, policy in policies.items() if policy.follows]
+    assessment = assess(log, tables, settings, options, following=following)
     certificates = {
-        name: certify(
-            log.episodes, log.counts, policy.probabilities, settings, num_pairs=policy.num_pairs,
-            confidence=options.confidence, independent=options.independent, seed=options.seed,
-            place=log.name_step,
-        )
+        LOGGED if alone else name: _certified(log, policy, settings, options)
         for name, policy in policies.items()
-    }  # fmt: skip
+    }
     reports = findings.reports(assessment, certificates)
     for name, report in reports.items():  # Only a user's policy can have a misspelled label.
         slips = notes.on_labels(assessment, assessment.fit(name))
         reports[name] = dataclasses.replace(report, notes=(*slips, *report.notes))
     return reports, assessment
+
+
+def _certified(log: Log, policy: Policy, settings: Settings, options: Options) -> Certificate:
+    if policy.share == 0:
+        check_ranges(log.episodes, settings, log.name_step)
+        asked = settings.reward_range is not None or settings.return_range is not None
+        return Certificate(None, (_AS_LOGGED,) * asked, {})
+    return certify(
+        log.episodes, log.counts, policy.probabilities, settings, num_pairs=policy.num_pairs,
+        confidence=options.confidence, independent=options.independent, seed=options.seed,
+        place=log.name_step,
+    )  # fmt: skip

@@ -6,18 +6,18 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.blocks import select
 from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes, cluster_of
 from jaxoff.decisions.advice import Advice, advise, held_out
 from jaxoff.decisions.proposal import Search
 from jaxoff.intervals.analysis import analyse
 from jaxoff.intervals.problem import Settings
-from jaxoff.logs import side_information
-from jaxoff.logs.assembly import Ends
-from jaxoff.logs.labelled import labelled_policy, largest_pairs
+from jaxoff.logs import narrowing, side_information
+from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
-from jaxoff.logs.reading import Columns, read
+from jaxoff.logs.reading import read
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
 from jaxoff.runtime import divide, workflow_settings
 from jaxoff.verdicts.verdict import judge
 from jaxoff.workflows.improve.result import Change, Improvement
@@ -61,6 +61,7 @@ def improve(
     seed: int = 0,
     columns: Columns | None = None,
     ends: Ends = None,
+    missing: Missing = "error",
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Improvement:
@@ -73,7 +74,7 @@ def improve(
     model, the doubly robust estimate or the model with the step in its state must show the gain.
 
     Args:
-        log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
+        log: A file, a folder, a table, or what an adapter returns; see `jo.logs.read`.
         discount: From 0 to 1, where 1 gives the plain total. It may be left out only if every
             episode is a single terminated step. That is a one-step problem, with discount 0.
         confidence: The level of each interval.
@@ -89,6 +90,7 @@ def improve(
         seed: Draws the splits. Trying several and keeping the best voids the test.
         columns: The log's own column names, by role.
         ends: "terminated" or "truncated", for episodes whose last row has no flag.
+        missing: "cut" cuts an episode off at its first missing value or gap, instead of raising.
         decimal: The decimal mark of a text file, if it is ambiguous.
         encoding: A text file's encoding, if it is not UTF-8.
 
@@ -103,27 +105,28 @@ def improve(
         horizon=horizon, confounding=confounding, independent=independent, seed=seed,
     ).checked()  # fmt: skip
     starts = side_information.read_starts(initial)
-    log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
+    log = read(log, columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding)
     settings = options.settings(settled(options.discount, log.episodes), None, None)
     check_ranges(log.episodes, settings, log.name_step)
     place = shuffled(log.episodes, options.seed)
     held = held_out(place)
-    log, mask = side_information.read_allowed(
-        log.extended(starts), {} if allowed is None else allowed, decimal=decimal, encoding=encoding
+    wide, listed = side_information.list_allowed(
+        log.extended(starts), allowed, decimal=decimal, encoding=encoding
     )
+    log, [listed] = narrowing.narrowed(wide, [listed], merge=not deterministic)
     settings = dataclasses.replace(settings, initial=side_information.place_starts(log, starts))
-    search = Search(mask, deterministic=bool(deterministic))
+    search = Search(side_information.allowed_mask(log, listed), deterministic=bool(deterministic))
     advice, whole = advised(log, place, settings, options, search)
     policy, scoring = advice.target.probabilities[: len(log.states)], _subset(log, held, place)
     report = _report(whole, scoring, settings)
     return Improvement(
         recommended=bool(advice.recommended) and (report.confounded_gain or (1,))[0] > 0,
-        policy=labelled_policy(log.states, log.actions, policy),
+        policy=narrowing.unmerged(policy, log, wide),
         report=report,
         changes=_changes(log, policy),
         caution=float(search.caution) * (not deterministic),
         num_fitted=int((~held).sum()),
-        held_out=scoring,
+        held_out=scoring if log is wide else _subset(wide, held, place),
         discount=settings.discount,
     )
 
@@ -145,7 +148,7 @@ def advised(
         advice = advise(
             data, place, settings, options.confidence, search, discount_stops=discount_stops(log)
         )
-        check(log, [NAME], advice.verdict.analysis, follow_logged=True)
+        check(log, [NAME], advice.verdict.analysis, following=[NAME])
     return advice, Assessment(log, data, (NAME, LOGGED), advice.verdict, options)
 
 
@@ -176,9 +179,10 @@ def _report(whole: Assessment, held: Log, settings: Settings) -> Report:
 def _subset(log: Log, chosen: Bool[np.ndarray, " N"], place: Int[np.ndarray, " N"]) -> Log:
     """Return a log of some episodes in the order of their places, which number its clusters."""
     order = np.flatnonzero(chosen)[np.argsort(place[chosen], kind="stable")]
-    episodes, _ = select(log.episodes, order)
-    if episodes.cluster is not None:
-        episodes = dataclasses.replace(episodes, cluster=place[order])
+    log = log.selected(order)
+    if log.episodes.cluster is None:
+        return log
+    episodes = dataclasses.replace(log.episodes, cluster=place[order])
     return dataclasses.replace(log, episodes=episodes)
 
 
@@ -188,5 +192,5 @@ def _changes(log: Log, policy: Float[np.ndarray, "S A"]) -> tuple[Change, ...]:
     more = np.where(policy > logged + 1e-9, steps * (policy - logged), 0)
     return tuple(
         Change(*labels, float(logged[pair]), float(policy[pair]))
-        for labels, pair, _ in largest_pairs(log.states, log.actions, more)
+        for labels, pair, _ in largest_pairs(log.states, log.actions, more, log.slots)
     )

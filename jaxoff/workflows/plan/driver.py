@@ -9,9 +9,10 @@ import numpy as np
 from jaxoff.data import checks
 from jaxoff.data.checks import uniform
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.logs.assembly import Ends
 from jaxoff.logs.labelled import labelled_policy, largest_pairs
-from jaxoff.logs.reading import Columns
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
+from jaxoff.logs.rules import Shift
 from jaxoff.planning.forecast import MAX_EPISODES
 from jaxoff.planning.search import Candidate, Limits, read_limits, search
 from jaxoff.planning.variance import INFEASIBLE
@@ -26,7 +27,7 @@ _TRUST_STEPS = 30
 
 def plan(
     log: Any,
-    policy: Any,
+    policy: Any = None,
     discount: float | None = None,
     confidence: float = 0.95,
     reward_range: Range = None,
@@ -43,6 +44,7 @@ def plan(
     follow_logged: bool = False,
     columns: Columns | None = None,
     ends: Ends = None,
+    missing: Missing = "error",
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Plan:
@@ -58,7 +60,7 @@ def plan(
 
     Args:
         log: A pilot log, as in `evaluate`, whose data counts. Or an `MDP`, with no data in hand.
-        policy: The target, as in `evaluate`; for a model, an array.
+        policy: The target, as in `evaluate`, but not a `shift`; for a model, an array.
         discount: As in `evaluate`. A model has its own by default.
         width: The wanted length of the interval, from end to end.
         step_limit: New episodes run until they terminate or have this many steps. By default
@@ -76,11 +78,19 @@ def plan(
     """
     if isinstance(log, MDP):
         check_model(log)
+        if policy is None or callable(policy) or missing != "error":
+            raise TypeError("a model has no rows; give [S, A] probabilities or [S] actions alone")
         discount = float(log.discount) if discount is None else discount
+    if any(isinstance(x, Shift) for x in (policy, behavior)):
+        raise ValueError(
+            "a shift acts partly as logged, which the planned logging would change; give the "
+            "whole policy"
+        )
+    follow_logged = bool(follow_logged) or policy is None
     options = Options(
         discount, confidence, reward_range, return_range,
-        horizon=horizon, reward=reward, initial=initial, follow_logged=bool(follow_logged),
-        columns=columns, ends=ends, decimal=decimal, encoding=encoding,
+        horizon=horizon, reward=reward, initial=initial, follow_logged=follow_logged,
+        columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
     ).checked()  # fmt: skip
     width = float(checks.scalar("width", width, 0, math.inf, "()"))
     goal = Goal(width, checks.limit("step_limit", step_limit), options)

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from jaxoff.estimators.transitions import sample_mean
 from jaxoff.intervals.analysis import Analysis, Interval, analyse
 from jaxoff.intervals.fit import Fit
 from jaxoff.intervals.missing import traps
-from jaxoff.intervals.problem import Problem, Settings, Target
+from jaxoff.intervals.problem import Problem, Settings
 from jaxoff.intervals.resamples import resampler
 from jaxoff.logs.log import Log
 from jaxoff.runtime import workflow_settings
@@ -23,6 +23,7 @@ from jaxoff.runtime.chunks import DEFAULT_MEMORY, map_chunks
 from jaxoff.verdicts.confounding import Outcomes, outcomes
 from jaxoff.verdicts.verdict import Question, Tests, Verdict, judge
 from jaxoff.workflows.shared.options import Options
+from jaxoff.workflows.shared.shifted import check_logger, is_shifted, target_of
 
 LOGGED = "logged"
 
@@ -106,11 +107,11 @@ class Assessment:
         return self.names.index(name)
 
 
-def check(log: Log, names: Sequence[str], analysis: Analysis, *, follow_logged: bool) -> None:
-    """Raise if a policy has no value, or reaches a state that it omits without leave to."""
+def check(log: Log, names: Sequence[str], analysis: Analysis, following: Collection[str]) -> None:
+    """Raise if a policy has no value, or reaches a state that it omits and is not `following`."""
     for name, fit in zip(names, analysis.fits[:-1], strict=True):
         who = "the policy" if len(names) == 1 else f"the policy {name!r}"
-        if not follow_logged:
+        if name not in following:
             _refuse_gaps(log, fit, who)
         _refuse_failure(log, analysis.problem, fit, who)
     _refuse_survival(log, analysis.problem)
@@ -185,14 +186,24 @@ def assess(
     settings: Settings,
     options: Options,
     tests: Tests | None = None,
+    following: Collection[str] = (),
 ) -> Assessment:
-    """Analyse named policies and the logged behavior, `check` the result, and judge its model."""
-    data, analysis = analysed(log, policies, settings, follow_logged=options.follow_logged)
+    """Analyse named policies and the logged behavior, `check` the result, and judge its model.
+
+    The policies named in `following` may follow the log, whatever the options say.
+    """
+    shifts = any(map(is_shifted, policies.values()))
+    if shifts and options.bootstrap:
+        raise ValueError("a shifted policy has no bootstrap interval; leave bootstrap out")
+    following = policies if options.follow_logged else following
+    data, analysis = analysed(log, policies, settings, following)
     with workflow_settings():
         if options.bootstrap:
             resamples = _resamples(data, analysis, options.bootstrap, options.seed)
             analysis = dataclasses.replace(analysis, resamples=resamples)
         verdict = judge(data, analysis, discount_stops=discount_stops(log), tests=tests)
+    if shifts:
+        check_logger(log.episodes, verdict.tests)
     return Assessment(log, data, (*policies, LOGGED), verdict, options)
 
 
@@ -200,20 +211,19 @@ def analysed(
     log: Log,
     policies: Mapping[str, Float[np.ndarray, "S A"]],
     settings: Settings,
-    *,
-    follow_logged: bool,
+    following: Collection[str] = (),
 ) -> tuple[Tallied, Analysis]:
     """Analyse named policies and the logged behavior in float64, and `check` the result.
 
-    A policy omits the states in which its row is 0.
+    A policy omits the states in which its row is 0, and acts as logged with what other rows lack.
     """
     if LOGGED in policies:
         raise ValueError(f"the name {LOGGED!r} stands for the logged behavior; choose another")
     tables = [*policies.values(), np.zeros(log.episodes.available.shape)]
     with workflow_settings():
         data = tallied(log, settings)
-        analysis = analyse(data, [Target.following_log(x) for x in tables], settings)
-        check(log, list(policies), analysis, follow_logged=follow_logged)
+        analysis = analyse(data, [target_of(x, data.counts) for x in tables], settings)
+        check(log, list(policies), analysis, following)
     return data, analysis
 
 

@@ -37,7 +37,8 @@ def calibration(assessment: Assessment) -> Calibration | None:
 
 def dependence(assessment: Assessment, name: str) -> dict[str, float | None]:
     """Return the p-values of the tests for dependence on the past; None if the log is small."""
-    tests, index = assessment.verdict.tests, assessment.names.index(name)
+    # The logged behavior has a report only as the one policy that was asked about.
+    tests, index = assessment.verdict.tests, 0 if name == LOGGED else assessment.names.index(name)
     return {x: p_value(tests.scores[x][index]) / 2 if tests.possible else None for x in _DEPENDENCE}
 
 

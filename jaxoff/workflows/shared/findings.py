@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -23,7 +23,7 @@ from jaxoff.workflows.shared.figures import (
     VarianceSource,
     Weighted,
 )
-from jaxoff.workflows.shared.report import STRONGEST, Report
+from jaxoff.workflows.shared.report import STRONGEST, PairTables, Report
 
 WEIGHTED, REFITTED = ("per_decision", "doubly_robust"), ("step", "history")
 _UNCERTIFIED = "No certified interval: it assumes the model, which the log refutes."
@@ -39,11 +39,11 @@ def reports(
     log, analysis, tests = assessment.log, assessment.analysis, assessment.verdict.tests
     problem, episodes = analysis.problem, log.episodes
     behavior = Quantity.of(assessment.interval(LOGGED)) if assessment.behavior_ends else None
-    calibration, curves = diagnostics.calibration(assessment), _curves(assessment)
+    calibration, curves = diagnostics.calibration(assessment), _curves(assessment, certificates)
 
     def report(name: str, certificate: Certificate) -> Report:
         fit, value = assessment.fit(name), assessment.question(name)
-        gain = None if behavior is None else assessment.question(name, LOGGED)
+        gain = None if behavior is None or name == LOGGED else assessment.question(name, LOGGED)
         tested = gains.question(name, LOGGED) if gains else gain
         basis = BASES[(tested if gains and tested else value).basis()]
         found = value.withheld() if basis == "none" else value.answer()
@@ -52,7 +52,7 @@ def reports(
         remarks = (
             *notes.on_unseen(problem, fit, float(found.unseen_probability)),
             *notes.on_interval(analysis, fit),
-            *notes.on_choice(problem, fit),
+            *notes.on_choice(log, problem, fit),
             *notes.on_weights(assessment, name),
             *notes.on_log(assessment),
             *certificate.notes,
@@ -68,7 +68,7 @@ def reports(
             unseen_probability=float(found.unseen_probability),
             unseen=tuple(
                 UnseenPair(*labels, x)
-                for labels, _, x in largest_pairs(log.states, log.actions, fit.unseen)
+                for labels, _, x in largest_pairs(log.states, log.actions, fit.unseen, log.slots)
             ),
             behavior=behavior,
             importance=weighted(value, gain, WEIGHTED),
@@ -92,8 +92,11 @@ def reports(
             unused=dict(log.unused),
             states=log.states,
             actions=log.actions,
-            occupancy=np.asarray(fit.point.occupancy)[: len(log.states)],
-            visits=np.asarray(problem.steps.visits)[: len(log.states)].astype(np.int64),
+            pairs=PairTables(
+                np.asarray(fit.point.occupancy)[: len(log.states)],
+                np.asarray(problem.steps.visits)[: len(log.states)].astype(np.int64),
+                log.slots,
+            ),
         )
 
     return {name: report(name, certificate) for name, certificate in certificates.items()}
@@ -167,10 +170,10 @@ def weighted(value: Question, gain: Question | None, names: tuple[str, ...]) -> 
     return found
 
 
-def _curves(assessment: Assessment) -> dict[str, tuple[CurvePoint, ...]]:
+def _curves(assessment: Assessment, names: Iterable[str]) -> dict[str, tuple[CurvePoint, ...]]:
     """Evaluate each policy again at evenly spaced horizons."""
     number, horizon = assessment.options.curve, assessment.analysis.problem.settings.horizon or 0
-    curves: dict[str, tuple[CurvePoint, ...]] = dict.fromkeys(assessment.names[:-1], ())
+    curves: dict[str, tuple[CurvePoint, ...]] = dict.fromkeys(names, ())
     for steps in sorted({-(-horizon * (i + 1) // number) for i in range(number)}):
         shorter = assessment if steps == horizon else assessment.within(steps)
         check = diagnostics.calibration(shorter)
@@ -185,7 +188,7 @@ def _variance_sources(log: Log, problem: Problem, fit: Fit) -> tuple[VarianceSou
     return tuple(
         VarianceSource(*labels, int(visits[pair]), variance / total)
         for labels, pair, variance in largest_pairs(
-            log.states, log.actions, pair_variances(problem, fit.point, fit.noise)
+            log.states, log.actions, pair_variances(problem, fit.point, fit.noise), log.slots
         )
         if variance > 1e-9 * total
     )

@@ -9,6 +9,7 @@ from jaxoff.importance.estimators import OVERFLOW
 from jaxoff.intervals.analysis import Analysis
 from jaxoff.intervals.fit import Fit, pair_variances, sample_sizes, stepwise_variance
 from jaxoff.intervals.problem import Problem
+from jaxoff.logs.log import Log
 from jaxoff.verdicts.verdict import FEWEST_EPISODES, UNJUDGED
 from jaxoff.workflows.shared.assessment import Assessment
 from jaxoff.workflows.shared.diagnostics import p_value
@@ -97,14 +98,19 @@ def on_interval(analysis: Analysis, fit: Fit) -> Iterator[str]:
         )
 
 
-def on_choice(problem: Problem, fit: Fit) -> Iterator[str]:
-    """A policy that wins every contest in the log was probably picked from it."""
+def on_choice(log: Log, problem: Problem, fit: Fit) -> Iterator[str]:
+    """A policy that wins every contest in the log was probably picked from it.
+
+    One that takes the same action everywhere made no such choices.
+    """
     seen, q = problem.steps.visits > 0, fit.values.actions
     best, worst = np.where(seen, q, -np.inf).max(axis=1), np.where(seen, q, np.inf).min(axis=1)
     slack = 1e-9 * abs(q).max()
     contested = fit.reached.any(axis=1) & (best > worst + slack)
-    wins = (fit.target.policy(problem.counts) * q).sum(axis=1) >= best - slack
-    if contested.sum() >= _MANY_CHOICES and wins[contested].all():
+    policy, states = fit.target.policy(problem.counts), np.flatnonzero(contested)
+    wins, taken = (policy * q).sum(axis=1) >= best - slack, policy[states].argmax(axis=1)
+    taken = taken if log.slots is None else log.slots[states, taken]
+    if len(states) >= _MANY_CHOICES and wins[states].all() and np.ptp(taken):
         yield (
             "The policy takes the action that looks best in this log wherever it goes. If it was "
             "chosen on this log, the value is too high and no interval here holds: evaluate it on "

@@ -12,8 +12,8 @@ from jaxoff.estimators.model import check_estimator
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.intervals.problem import Settings, read_range
-from jaxoff.logs.assembly import Ends
-from jaxoff.logs.reading import Columns
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
 from jaxoff.logs.side_information import Inputs, read_inputs
 from jaxoff.verdicts.api import read_strength
 
@@ -42,6 +42,7 @@ class Options:
     seed: int = 0
     columns: Columns | None = None
     ends: Ends = None
+    missing: Missing = "error"
     decimal: str | None = None
     encoding: str | None = None
 
@@ -66,14 +67,20 @@ class Options:
             seed=checks.whole_number("seed", self.seed, 0),
         )
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options of `jo.logs.read`."""
+        return {x: getattr(self, x) for x in ("columns", "ends", "missing", "decimal", "encoding")}
+
     def read(
-        self, source: Any, policies: Sequence[Any], behavior: Any = None
+        self, source: Any, policies: Sequence[Any], behavior: Any = None, *, narrow: bool = False
     ) -> tuple[Inputs, Settings]:
-        """Read a log and policies, and put the settings in the log's indices."""
-        inputs = read_inputs(
-            source, policies, self.reward, self.initial, behavior,
-            columns=self.columns, ends=self.ends, decimal=self.decimal, encoding=self.encoding,
-        )  # fmt: skip
+        """Read a log and policies, and put the settings in the log's indices.
+
+        With `narrow`, a large log's states number their own actions.
+        """
+        given = self.reward, self.initial, behavior, narrow
+        inputs = read_inputs(source, policies, *given, **self.reading)
         discount = settled(self.discount, inputs.log.episodes)
         return inputs, self.settings(discount, inputs.reward, inputs.initial)
 

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Float, Int
 
+from jaxoff.logs.labelled import Slots
 from jaxoff.logs.labels import Label
+from jaxoff.logs.narrowing import widened
 from jaxoff.workflows.shared.figures import (
     Calibration,
     CurvePoint,
@@ -28,6 +30,14 @@ NAMES = {
 }
 
 
+class PairTables(NamedTuple):
+    """A report's arrays over pairs, in the `slots` of a log whose states number their actions."""
+
+    occupancy: Float[np.ndarray, "S K"]
+    visits: Int[np.ndarray, "S K"]
+    slots: Slots
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Report(Result):
     """A policy's value, how sure it is, and what to be wary of.
@@ -46,7 +56,7 @@ class Report(Result):
             never shows. The discount counts as a chance of stopping first.
         unseen: The likeliest of those pairs.
         behavior: The value of the logged behavior, unless the model gives it none.
-        gain: The paired difference, this policy less the logged behavior.
+        gain: The paired difference, this policy less the logged behavior. None without a policy.
         importance: With logged probabilities, the "per_decision" and "doubly_robust" estimates.
         alternatives: The estimates of the models with the "step" and the "history" in the state.
         confounding: The strength of hidden confounding that was asked about, if any.
@@ -71,8 +81,7 @@ class Report(Result):
         unused: How many rows could not be used, by reason.
         states: The labels of the log's states, and of any that the policy adds.
         actions: The same for actions.
-        occupancy: [S, A], the policy's expected discounted uses of each pair in the fitted model.
-        visits: [S, A], each pair's logged steps. These last four fields are not exported.
+        pairs: What `occupancy` and `visits` are made from. These last three are not exported.
     """
 
     value: float
@@ -110,8 +119,17 @@ class Report(Result):
     unused: Mapping[str, int]
     states: tuple[Label, ...] = dataclasses.field(repr=False)
     actions: tuple[Label, ...] = dataclasses.field(repr=False)
-    occupancy: Float[np.ndarray, "S A"] = dataclasses.field(repr=False)
-    visits: Int[np.ndarray, "S A"] = dataclasses.field(repr=False)
+    pairs: PairTables = dataclasses.field(repr=False)
+
+    @property
+    def occupancy(self) -> Float[np.ndarray, "S A"]:
+        """The policy's expected discounted uses of each pair in the fitted model."""
+        return widened(self.pairs.occupancy, self.pairs.slots, len(self.actions))
+
+    @property
+    def visits(self) -> Int[np.ndarray, "S A"]:
+        """Each pair's logged steps."""
+        return widened(self.pairs.visits, self.pairs.slots, len(self.actions))
 
     @property
     def estimate(self) -> Quantity:
@@ -207,17 +225,15 @@ class Report(Result):
         )
 
     def _estimates(self) -> list[dict[str, str]]:
-        rows, confounded = (
-            {"policy": self.estimate.cells()},
-            f"confounding {self.confounding or 1:g}",
-        )
+        who = "logged behavior" if self.behavior is not None and self.gain is None else "policy"
+        rows, confounded = {who: self.estimate.cells()}, f"confounding {self.confounding or 1:g}"
         if self.basis == "none":
-            rows["policy"] = {"interval": rows["policy"]["interval"]}
+            rows[who] = {"interval": rows[who]["interval"]}
         if self.basis != "model":
-            rows["policy, in the refuted model"] = self.model.cells()
+            rows[f"{who}, in the refuted model"] = self.model.cells()
         for name, ends in ("certified", self.certified), (confounded, self.confounded):
             if ends is not None:
-                rows[f"policy, {name}"] = {"interval": span(ends, self.stderr)}
+                rows[f"{who}, {name}"] = {"interval": span(ends, self.stderr)}
         if self.behavior is not None and self.gain is not None:
             gain = (
                 self.gain.cells()

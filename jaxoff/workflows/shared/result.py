@@ -119,7 +119,8 @@ def quoted(label: Any) -> str:
     """Show a label briefly, with control characters spelled out."""
     text = str(label)
     text = text if text.isprintable() and text == text.strip() != "" else repr(text)
-    return text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+    longest = _LONGEST_LABEL * (2 if isinstance(label, tuple) else 1)
+    return text if len(text) <= longest else text[: longest - 3] + "..."
 
 
 def discounting(discount: float) -> str:

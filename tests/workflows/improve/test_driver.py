@@ -203,7 +203,7 @@ def test_the_command_prints_the_fields_and_saves_the_policy(table, better, tmp_p
     assert main(["improve", *options, "--csv", str(policy)]) == 0
     printed = json.loads(capsys.readouterr().out)
     assert printed["recommended"] is True
-    assert printed["policy"]["(0, 'new')"] == {"call": 1}
+    assert printed["policy"]["step=0, mood=new"] == {"call": 1}
     assert printed["report"].keys() == better.report.to_dict().keys()
     assert main(["evaluate", *options, "--policy", str(policy)]) == 0
     assert json.loads(capsys.readouterr().out)["value"] == pytest.approx(1.1, abs=0.06)
