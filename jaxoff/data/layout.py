@@ -27,7 +27,7 @@ from jaxoff.runtime import (
     scatter,
     sort_order,
 )
-from jaxoff.runtime.distinct import blocks, distinct, take
+from jaxoff.runtime.distinct import distinct, each_block, take
 
 MAX_CELLS = 2**30 - 1  # Indices are int32, and a sampler keeps two outcomes for each cell.
 _SPILL_COST = 4  # A spilled row is summed by a scatter, which costs about this many cells.
@@ -240,8 +240,11 @@ def lay_out_in_blocks(
 ) -> tuple[Layout, Int[Array, " E"], Bool[Array, ""]]:
     """Do what `lay_out` does for a long concrete list, reading one block at a time."""
     keys: np.ndarray = np.empty(size, _key_type(available))
-    for block in blocks(size):
+
+    def fill(block: slice) -> None:
         keys[block] = _keys(*outcomes(block), available)
+
+    each_block(fill, size)
     return _lay_out_keys(keys, available, None)
 
 

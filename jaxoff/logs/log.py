@@ -53,6 +53,7 @@ class Log:
         origin: Where the steps came from.
         slots: Only within workflows, on a log with many actions: each state numbers its own
             actions, and this is the index in `actions` of each number, or -1 for all the others.
+        whole: With `slots`, the log as it was without them.
     """
 
     episodes: Episodes
@@ -62,6 +63,7 @@ class Log:
     columns: Mapping[str, Sequence[str]] = dataclasses.field(default_factory=dict)
     origin: Origin | None = None
     slots: Slots = None
+    whole: "Log | None" = None
 
     @property
     def counts(self) -> Counts:
@@ -112,12 +114,13 @@ class Log:
 
     def selected(self, chosen: Int[np.ndarray, " M"]) -> "Log":
         """Return a log of these episodes, with all the labels."""
+        whole = self.whole and self.whole.selected(chosen)
         (episodes, steps), origin = select(self.episodes, chosen), self.origin
         if origin is not None:
             rows = np.asarray(steps) if origin.rows is None else origin.rows[steps]
             measured = {name: x[steps] for name, x in origin.measured.items()}
             origin = origin._replace(rows=rows, measured=measured)
-        return dataclasses.replace(self, episodes=episodes, origin=origin)
+        return dataclasses.replace(self, episodes=episodes, origin=origin, whole=whole)
 
     def find_states(self, labels: Iterable[Label]) -> Int[np.ndarray, " L"]:
         """Return the index of each of these states, or -1 if the log does not have it."""

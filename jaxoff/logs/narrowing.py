@@ -55,7 +55,7 @@ def narrowed(
         available=all_available(num_states, width),
         behavior_probability=_merged_probability(episodes, action[logged] < 0),
     )
-    log = check_size(dataclasses.replace(log, episodes=narrow), policies)
+    log = check_size(dataclasses.replace(log, episodes=narrow, whole=log), policies)
     slots = _filled(pairs, num_states, num_actions, width, np.bincount(state, minlength=num_states))
     slots[state, slot] = action
     return dataclasses.replace(log, slots=slots), [
@@ -74,15 +74,13 @@ def _merged_probability(
     return np.where(merged, share[episodes.state], episodes.behavior_probability)
 
 
-def unmerged(
-    policy: Float[np.ndarray, "_S K"], log: Log, whole: Log
-) -> dict[Label, dict[Label, float]]:
-    """Label a policy on a log that was narrowed from `whole`. Merged actions share as logged."""
+def unmerged(policy: Float[np.ndarray, "_S K"], log: Log) -> dict[Label, dict[Label, float]]:
+    """Label a policy on a log that may be narrowed. Merged actions share as logged."""
     rows, x = labelled_policy(log.states, log.actions, policy, log.slots), log.episodes
-    if log.slots is None:
+    if log.slots is None or log.whole is None:
         return rows
     merged = (log.slots[x.state, x.action] < 0) & (policy[x.state, x.action] > 0)
-    state, action = x.state[merged], whole.episodes.action[merged]
+    state, action = x.state[merged], log.whole.episodes.action[merged]
     share = policy[state, x.action[merged]] / np.bincount(state)[state]
     for s, a, p in zip(state.tolist(), action.tolist(), share.tolist(), strict=True):
         row = rows[log.states[s]]

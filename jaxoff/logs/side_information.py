@@ -26,7 +26,6 @@ class Inputs(NamedTuple):
     behavior: Policy | None
     reward: Float[np.ndarray, "S A"] | None
     initial: Float[np.ndarray, " S"] | None
-    whole: Log  # The log before it was narrowed.
 
 
 def read_inputs(
@@ -47,7 +46,6 @@ def read_inputs(
     log = read_log(source, ["state", *["reward"] * (reward is None)], **reading)
     supplied = [*policies, *[behavior] * (behavior is not None)]
     log, targets = read_policies(log.extended(starts) if starts else log, supplied, **text)
-    whole = log
     if narrow:  # A given reward belongs to a single action.
         log, targets = narrowing.narrowed(log, targets, merge=reward is None)
     else:
@@ -55,7 +53,7 @@ def read_inputs(
     logger = None if behavior is None else targets.pop()
     if reward is not None:
         log, reward = _with_rewards(log, reward, targets)
-    return Inputs(log, targets, logger, reward, place_starts(log, starts), whole)
+    return Inputs(log, targets, logger, reward, place_starts(log, starts))
 
 
 def read_starts(initial: Any) -> dict[Label, float]:

@@ -1,13 +1,16 @@
 """Finds and numbers the distinct values of long NumPy arrays, avoiding a sort where possible."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from jaxtyping import Int, Integer, Shaped
 
 from jaxoff.runtime.arrays import run_starts, stable_order
+from jaxoff.runtime.pool import in_parallel, num_cores
 
 BLOCK = 2**16  # Temporaries of this many entries stay in the cache.
+_PER_CORE = 8  # Fewer blocks do not repay a thread.
 
 
 def blocks(size: int) -> list[slice]:
@@ -15,11 +18,26 @@ def blocks(size: int) -> list[slice]:
     return [slice(start, start + BLOCK) for start in range(0, size, BLOCK)]
 
 
+def each_block(run: Callable[[slice], Any], size: int) -> None:
+    """Call `run` on each of `blocks(size)`, on every core if they are many."""
+    pieces = blocks(size)
+    cores = min(num_cores(), len(pieces) // _PER_CORE)
+
+    def run_all(share: list[slice]) -> None:
+        for block in share:
+            run(block)
+
+    if cores < 2:
+        return run_all(pieces)
+    each = -(-len(pieces) // cores)
+    in_parallel(run_all, [pieces[i : i + each] for i in range(0, len(pieces), each)])
+    return None
+
+
 def take(table: Shaped[np.ndarray, " L"], index: Int[np.ndarray, " T"]) -> Shaped[np.ndarray, " T"]:
     """Return `table[index]`, without the 64-bit copy of the whole index that NumPy would make."""
     result = np.empty(len(index), table.dtype)
-    for block in blocks(len(index)):
-        table.take(index[block], out=result[block], mode="wrap")
+    each_block(lambda x: table.take(index[x], out=result[x], mode="wrap"), len(index))
     return result
 
 
@@ -49,16 +67,19 @@ def _by_table(
     def offsets(block: slice) -> np.ndarray:
         return np.subtract(values[block], low, dtype=np.intp, casting="unsafe")
 
-    present = np.zeros(span, bool)
-    for block in blocks(len(values)):
+    def mark(block: slice) -> None:
         present[offsets(block)] = True
+
+    present = np.zeros(span, bool)
+    mark(slice(BLOCK))
+    if not present.all():  # A few labels mostly all show early on.
+        each_block(mark, len(values))
     found = np.flatnonzero(present)
     if len(found) == span and low == 0:
         return found, values.astype(np.int32, copy=False)
     position, codes = np.zeros(span, np.int32), np.empty(len(values), np.int32)
     position[found] = np.arange(len(found))
-    for block in blocks(len(values)):
-        position.take(offsets(block), out=codes[block], mode="wrap")
+    each_block(lambda x: position.take(offsets(x), out=codes[x], mode="wrap"), len(values))
     return found, codes
 
 
@@ -73,12 +94,15 @@ def _by_hashing(values: Integer[np.ndarray, " T"]) -> tuple[np.ndarray, np.ndarr
 
     table, codes = np.zeros(2**bits, np.int32), np.empty(len(values), np.int32)
     table[slot(found)] = np.arange(len(found))
-    for block in blocks(len(values)):
+
+    def look_up(block: slice) -> None:
         x = values[block]
         guess = table[slot(x)]
         missed = np.flatnonzero(found[guess] != x)
         guess[missed] = found.searchsorted(x[missed])
         codes[block] = guess
+
+    each_block(look_up, len(values))
     return found, codes
 
 

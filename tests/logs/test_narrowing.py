@@ -27,14 +27,14 @@ def table(seed, rows=3000, states=2000, actions=900, hub=0.0):
 def test_slots_keep_every_step_and_every_policy(seed, hub):
     rows = table(seed, hub=hub)
     policy = {s: {s % 7: 0.25, 500 + s % 3: 0.75} for s in range(2000)}
-    log, [read], *_, whole = read_inputs(rows, [policy], None, None, narrow=True, ends="truncated")
+    log, [read], *_ = read_inputs(rows, [policy], None, None, narrow=True, ends="truncated")
     assert log.counts.visits.size < 2**19
     assert labelled_policy(log.states, log.actions, read.probabilities, log.slots) == policy
     assert all(len(set(x[x >= 0])) == (x >= 0).sum() for x in log.slots)
     assert (log.counts.visits == 0).any(axis=1).all()
     found = labelled_policy(log.states, log.actions, 1.0 * log.counts.visits, log.slots)
     steps = collections.Counter(zip(rows["state"].tolist(), rows["action"].tolist(), strict=True))
-    pairs = narrowing.unmerged(1.0 * log.counts.visits, log, whole)
+    pairs = narrowing.unmerged(1.0 * log.counts.visits, log)
     assert {(s, a): n for s, x in pairs.items() for a, n in x.items()} == steps
     merged = found[0].pop(OTHERS, 0)
     assert all(steps.pop((s, a)) == n for s, x in found.items() for a, n in x.items())

@@ -188,6 +188,21 @@ def test_they_give_the_same_improvement_too(monkeypatch):
     assert narrow.changes[0].action == whole.changes[0].action
 
 
+@pytest.mark.slow
+def test_and_the_same_plan(monkeypatch, tmp_path):
+    def plan():
+        return jo.plan(wide_log(), lambda x: 7 * x["state"] % 60, 0.9, width=0.5, ends="truncated")
+
+    whole = plan()
+    monkeypatch.setattr(narrowing, "WIDE_FROM", 0)
+    narrow = plan()
+    assert set(whole.options) - set(narrow.options) == {"logged", "uniform"}
+    assert narrow.episodes == pytest.approx(whole.episodes, rel=0.01)
+    np.testing.assert_allclose(narrow.probabilities, whole.probabilities, atol=0.01)
+    assert narrow.lacking[0].action == whole.lacking[0].action
+    narrow.to_csv(tmp_path / "plan.csv")
+
+
 @pytest.mark.parametrize(
     ("name", "expected"),
     [("codiacs_smart.csv", r"policy +15\.4 +6\.0 "), ("rust_bus.csv", "104 episodes, 8,260 steps")],

@@ -139,7 +139,8 @@ def compare(
         raise TypeError("policies must be a dictionary from names to policies, and not empty")
     if baseline not in (*policies, LOGGED):
         raise ValueError(f"baseline is {baseline!r}; expected one of {[*policies, LOGGED]}")
-    if unknown := set(options) - {field.name for field in dataclasses.fields(Options)}:
+    known = {field.name for field in dataclasses.fields(Options) if field.name != "narrow"}
+    if unknown := set(options) - known:
         raise TypeError(f"compare has no option {unknown.pop()!r}")
     given = Options(discount, confidence, reward_range, return_range, **options)
     reports, assessment = _evaluated(log, policies, given)
@@ -178,9 +179,7 @@ def _evaluated(
 ) -> tuple[dict[str, Report], Assessment]:
     """Report on each policy, or with `alone` on the logged behavior, which must be the only one."""
     options = options.checked()
-    # Another estimator may rely on an action's having one index in every state.
-    narrow = options.estimator is sample_mean
-    inputs, settings = options.read(source, list(supplied.values()), narrow=narrow)
+    inputs, settings = options.read(source, list(supplied.values()))
     log, policies = inputs.log, dict(zip(supplied, inputs.policies, strict=True))
     tables = {name: policy.probabilities for name, policy in policies.items()}
     following = [name for name, policy in policies.items() if policy.follows]

@@ -110,10 +110,10 @@ def improve(
     check_ranges(log.episodes, settings, log.name_step)
     place = shuffled(log.episodes, options.seed)
     held = held_out(place)
-    wide, listed = side_information.list_allowed(
+    log, listed = side_information.list_allowed(
         log.extended(starts), allowed, decimal=decimal, encoding=encoding
     )
-    log, [listed] = narrowing.narrowed(wide, [listed], merge=not deterministic)
+    log, [listed] = narrowing.narrowed(log, [listed], merge=not deterministic)
     settings = dataclasses.replace(settings, initial=side_information.place_starts(log, starts))
     search = Search(side_information.allowed_mask(log, listed), deterministic=bool(deterministic))
     advice, whole = advised(log, place, settings, options, search)
@@ -121,12 +121,12 @@ def improve(
     report = _report(whole, scoring, settings)
     return Improvement(
         recommended=bool(advice.recommended) and (report.confounded_gain or (1,))[0] > 0,
-        policy=narrowing.unmerged(policy, log, wide),
+        policy=narrowing.unmerged(policy, log),
         report=report,
         changes=_changes(log, policy),
         caution=float(search.caution) * (not deterministic),
         num_fitted=int((~held).sum()),
-        held_out=scoring if log is wide else _subset(wide, held, place),
+        held_out=scoring.whole or scoring,
         discount=settings.discount,
     )
 
@@ -182,8 +182,12 @@ def _subset(log: Log, chosen: Bool[np.ndarray, " N"], place: Int[np.ndarray, " N
     log = log.selected(order)
     if log.episodes.cluster is None:
         return log
-    episodes = dataclasses.replace(log.episodes, cluster=place[order])
-    return dataclasses.replace(log, episodes=episodes)
+
+    def numbered(x: Log) -> Log:
+        episodes = dataclasses.replace(x.episodes, cluster=place[order])
+        return dataclasses.replace(x, episodes=episodes, whole=x.whole and numbered(x.whole))
+
+    return numbered(log)
 
 
 def _changes(log: Log, policy: Float[np.ndarray, "S A"]) -> tuple[Change, ...]:

@@ -1,5 +1,6 @@
 """Plans what data to collect next."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,7 +10,8 @@ import numpy as np
 from jaxoff.data import checks
 from jaxoff.data.checks import uniform
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.logs.labelled import labelled_policy, largest_pairs
+from jaxoff.logs import narrowing
+from jaxoff.logs.labelled import Slots, labelled_policy, largest_pairs
 from jaxoff.logs.roles import Columns
 from jaxoff.logs.rows import Ends, Missing
 from jaxoff.logs.rules import Shift
@@ -91,13 +93,21 @@ def plan(
         discount, confidence, reward_range, return_range,
         horizon=horizon, reward=reward, initial=initial, follow_logged=follow_logged,
         columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
+        narrow=not np.any(exploration),
     ).checked()  # fmt: skip
     width = float(checks.scalar("width", width, 0, math.inf, "()"))
     goal = Goal(width, checks.limit("step_limit", step_limit), options)
     with workflow_settings():
         start = from_model if isinstance(log, MDP) else from_log
         source = start(log, policy, behavior, goal)
+        if _slots(source) is not None and behavior is None:
+            # Its estimate would borrow from other states, whose slots hold other actions.
+            source = dataclasses.replace(source, logged=None)
         return _planned(source, goal, _limits(source, exploration, max_loss))
+
+
+def _slots(source: Source) -> Slots:
+    return None if source.pilot is None else source.pilot.slots
 
 
 def _limits(source: Source, exploration: float, max_loss: float | None) -> Limits:
@@ -126,6 +136,8 @@ def _searched(source: Source, limits: Limits) -> tuple[Candidate, dict[str, Opti
     target, even, logged = (jax.tree.map(lambda x, i=i: x[i], measured) for i in range(3))
     present = {} if source.logged is None else {"logged": logged}
     candidates = {"planned": best, **present, "uniform": even, "target": target}
+    if _slots(source) is not None:  # A state's slots are not all the actions.
+        del candidates["uniform"]
     return best, {name: _option(source, x, target) for name, x in candidates.items()}
 
 
@@ -137,11 +149,12 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
             f"for a wider interval or, if the policy needs more than {source.step_limit:,} steps "
             "to reach its pairs, raise step_limit (--step-limit)"
         )
+    pilot, table = source.pilot, (best.behavior * source.listed[:, None])[: len(source.states)]
     return Plan(
         episodes=episodes,
-        behavior=labelled_policy(
-            source.states, source.actions, best.behavior * source.listed[:, None]
-        ),
+        behavior=narrowing.unmerged(table, pilot)
+        if pilot
+        else labelled_policy(source.states, source.actions, table),
         options=options,
         lacking=_lacking(source, episodes * best.visits) if episodes else (),
         width=goal.width,
@@ -151,8 +164,10 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
         discount=float(source.mdp.discount),
         step_limit=source.step_limit,
         num_episodes=source.num_episodes,
-        probabilities=best.behavior[: len(source.states)],
-        pilot=source.pilot,
+        probabilities=narrowing.widened(
+            best.behavior[: len(source.states)], _slots(source), len(source.actions)
+        ),
+        pilot=pilot and (pilot.whole or pilot),
     )
 
 
@@ -173,6 +188,8 @@ def _lacking(source: Source, new: np.ndarray) -> tuple[LackingPair, ...]:
     shares, held = source.forecast.shares(), source.forecast.held
     return tuple(
         LackingPair(*labels, int(held[pair]), round(held[pair] + new[pair]), share)
-        for labels, pair, share in largest_pairs(source.states, source.actions, shares)
+        for labels, pair, share in largest_pairs(
+            source.states, source.actions, shares, _slots(source)
+        )
         if share > 1e-9
     )

@@ -45,6 +45,7 @@ class Options:
     missing: Missing = "error"
     decimal: str | None = None
     encoding: str | None = None
+    narrow: bool = True  # Not the user's: whether a large log's states may number their actions.
 
     def checked(self) -> Self:
         """Check whatever can be checked before a long log is read."""
@@ -73,12 +74,11 @@ class Options:
         return {x: getattr(self, x) for x in ("columns", "ends", "missing", "decimal", "encoding")}
 
     def read(
-        self, source: Any, policies: Sequence[Any], behavior: Any = None, *, narrow: bool = False
+        self, source: Any, policies: Sequence[Any], behavior: Any = None
     ) -> tuple[Inputs, Settings]:
-        """Read a log and policies, and put the settings in the log's indices.
-
-        With `narrow`, a large log's states number their own actions.
-        """
+        """Read a log and policies, and put the settings in the log's indices."""
+        # Another estimator may rely on an action's having one index in every state.
+        narrow = self.narrow and self.estimator is sample_mean
         given = self.reward, self.initial, behavior, narrow
         inputs = read_inputs(source, policies, *given, **self.reading)
         discount = settled(self.discount, inputs.log.episodes)

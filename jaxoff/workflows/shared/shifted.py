@@ -45,8 +45,8 @@ def target_of(table: Float[np.ndarray, "_S A"], counts: Counts) -> Target:
     if not is_shifted(table):
         return Target.following_log(table)
     table = grown(table, counts.num_states)
-    target = Shifted(table, ~table.any(axis=1), table)
-    return target._replace(probabilities=target.policy(counts))
+    parts = ~table.any(axis=1), table
+    return Shifted(Shifted(table, *parts).policy(counts), *parts)
 
 
 def check_logger(episodes: Episodes, tests: Tests) -> None:
