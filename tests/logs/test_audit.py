@@ -149,6 +149,19 @@ def test_groups_that_earn_alike_must_be_named(options):
     assert read(table, cluster=None).episodes.cluster is None
 
 
+@pytest.mark.parametrize("groups", [5, 25])
+def test_the_arms_of_an_experiment_are_no_clusters_unless_they_differ_otherwise(groups):
+    for seed in range(3):
+        random, episode = np.random.default_rng(seed), np.arange(8000) // 4
+        arm, state = random.integers(groups, size=2000)[episode], random.integers(5, size=8000)
+        action = random.integers(2, size=(groups, 5))[arm, state]
+        table = {"episode": episode, "state": state, "action": action, "arm": arm}
+        reward = random.normal(action)
+        assert read(table | {"reward": reward}).episodes.num_episodes == 2000
+        with pytest.raises(ValueError, match=r"column 'arm'.*act and earn alike"):
+            read(table | {"reward": reward + np.linspace(-1, 1, groups)[arm]})
+
+
 @pytest.mark.parametrize(
     "options",
     [

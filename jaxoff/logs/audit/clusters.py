@@ -26,18 +26,19 @@ def check_clusters(spare: Spare, returns: Float[np.ndarray, " N"]) -> None:
         return
     pair = together(rows.state.codes[first], rows.action.codes[first])
     residual = _centred(returns[rows.episode.codes[first]], pair)
-    # The products of residuals within groups add to the variance of a mean. They average to 0 if
-    # episodes are independent.
-    total, own = np.bincount(group, residual), np.bincount(group, residual**2)
-    excess = (total**2 - own).sum()
-    error = np.sqrt(2 * max((own**2).sum() - (residual**4).sum(), 0))
-    if excess <= max(0.2 * own.sum(), 2 * error) or _is_summary(rows, first, group, pair, residual):
+    excess, own, error = _dependence(group, residual)
+    if excess <= max(0.2 * own, 2 * error) or _is_summary(rows, first, group, pair, residual):
         return
-    assigned = _agreement(rows, spare.groups) > 0.5
+    assigned, total = _agreement(rows, spare.groups) > 0.5, np.bincount(group, residual)
+    if assigned and not rows.first.all():
+        # The arms of an experiment earn alike too, but only through their actions.
+        left, scale, noise = _dependence(group, _surprises(rows, returns)[first[rows.first]])
+        if left <= max(0.2 * scale, 2 * noise):
+            return
     # An age has about the same effect as the next age, and a user has not.
     smooth = bool(spare.readings) and (total[1:] * total[:-1]).sum() > excess / 2
     many = size >= (_SEVERAL if _ID.search(spare.name) else _MANY)
-    if assigned or (many and not smooth and excess > max(0.5 * own.sum(), 5 * error)):
+    if assigned or (many and not smooth and excess > max(0.5 * own, 5 * error)):
         spare.refuse(
             first,
             f"episodes that share a value of this column {'act and ' * assigned}earn alike. If it "
@@ -45,6 +46,33 @@ def check_clusters(spare: Spare, returns: Float[np.ndarray, " N"]) -> None:
             "cluster=...); if it describes the case, add it to the state",
             "it is neither",
         )
+
+
+def _dependence(
+    group: Int[np.ndarray, " N"], residual: Float[np.ndarray, " N"]
+) -> tuple[float, float, float]:
+    """Return the sum of products of residuals within groups, that of squares, and its error.
+
+    The products add to the variance of a mean. They average to 0 if episodes are independent.
+    """
+    total, own = np.bincount(group, residual), np.bincount(group, residual**2)
+    error = np.sqrt(2 * max((own**2).sum() - (residual**4).sum(), 0))
+    return (total**2 - own).sum(), own.sum(), error
+
+
+def _surprises(rows: RawRows, returns: Float[np.ndarray, " N"]) -> Float[np.ndarray, " U"]:
+    """Sum over each episode how much better its steps went than others of their pairs.
+
+    In a Markov process that averages to 0, whatever the episode's policy.
+    """
+    heads, last, reward = np.flatnonzero(rows.first), rows.last, np.nan_to_num(rows.reward)
+    # A sample may lack an episode's later rows.
+    reward[last] += returns[rows.episode.codes[heads]] - np.add.reduceat(reward, heads)
+    earned = reward.cumsum()
+    to_go = earned[last][rows.first.cumsum() - 1] - earned + reward
+    worth = to_go - _centred(to_go, together(rows.state.codes))
+    outcome = reward + np.where(last, 0, np.roll(worth, -1))
+    return np.add.reduceat(_centred(outcome, together(rows.state.codes, rows.action.codes)), heads)
 
 
 def _is_summary(
