@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxoff.logs.labels import Coded, Label, from_text, loosely, spelling, without
+from jaxoff.logs.labels import Coded, from_text, loosely, spelling, without
 from jaxoff.logs.parts import Part, parse
 from jaxoff.logs.tables.column import BLANKS, Column
 from jaxoff.logs.tables.table import Table
@@ -19,6 +19,7 @@ _NAMED = (
 )  # fmt: skip
 ROLES = (*_NAMED, "time", "ignore")
 _SEVERAL = ("episode", "state", "action", "next_state", "cluster", "ignore")
+_TYPED_STATES, _RARE = 100, 20  # More states than this were not typed by hand.
 _ROUNDED_ID = re.compile(r"[1-9]([.,][0-9]+)?[eE]\+(1[1-9]|[23][0-9])")
 
 
@@ -107,6 +108,8 @@ def read_labels(column: Column, role: str) -> Coded:
     column.refuse(np.append(rounded, False)[codes], message)
     if role == "action":
         _refuse_slips(column, coded)
+    elif role == "state" and len(labels) <= _TYPED_STATES:
+        _refuse_slips(column, coded, rare=True)
     others = [str(label) for label in labels if label not in BLANKS]
     if 1 < len(others) < len(labels) and isinstance(from_text(others)[0], int | float):
         codes, labels = without(coded, BLANKS).codes, from_text(others)
@@ -115,11 +118,20 @@ def read_labels(column: Column, role: str) -> Coded:
     return Coded(codes, labels)
 
 
-def _refuse_slips(column: Column, actions: Coded) -> None:
-    """Refuse one action typed in two ways, which would split its data."""
-    first: dict[str, Label] = {}
-    for code, label in enumerate(actions.labels):
-        other = first.setdefault(word := loosely(label), label)
-        if len(word) > 2 and spelling(other) != spelling(label):
-            message = f"differs from {other!r} by a slip; write them alike"
-            column.refuse(actions.codes == code, message)
+def _refuse_slips(column: Column, coded: Coded, *, rare: bool = False) -> None:
+    """Refuse one label typed in two ways, which would split its data.
+
+    Case and dots can tell states apart, as on a board. So with `rare`, there must be just one such
+    pair, of which one is far less common.
+    """
+    (codes, labels), first, pairs = coded, dict[str, int](), []
+    for code, label in enumerate(labels):
+        other = first.setdefault(word := loosely(label), code)
+        if len(word) > 2 and spelling(labels[other]) != spelling(label):
+            pairs.append((code, other))
+    if not pairs or (rare and len(pairs) > 1):
+        return
+    steps = np.bincount(codes + 1, minlength=len(labels) + 1)[1:]
+    slip, usual = sorted(pairs[0], key=steps.__getitem__)
+    if not rare or _RARE * steps[slip] <= steps[usual]:
+        column.refuse(codes == slip, f"differs from {labels[usual]!r} by a slip; write them alike")

@@ -159,3 +159,14 @@ def test_names_and_paths_are_only_names_and_paths(read, tmp_path):
 def test_an_accent_typed_in_two_ways_is_one_action(read):
     log = read(column("action", ["tr\u00e9at", "tre\u0301at"]))
     assert (len(log.actions), log.episodes.action.tolist()) == (1, [0, 0])
+
+
+def test_a_state_that_is_once_typed_otherwise_is_refused(tmp_path):
+    def read(*states):
+        (path := tmp_path / "log.csv").write_text("state,reward\n" + ",1\n".join([*states, ""]))
+        return jo.logs.read(path, ends="terminated")
+
+    with pytest.raises(ValueError, match=r"row 31.*'New\.' differs from 'new'"):
+        read(*["new"] * 30, "New.", "warm")
+    assert len(read(*["new", "New"] * 30).states) == 2
+    assert len(read(*["AaBb"] * 30, "AABb", "aabb").states) == 3

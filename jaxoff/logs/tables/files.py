@@ -34,6 +34,8 @@ def open_files(
     if mark and not path.exists() and _named_format(Path(book)) == "Excel":
         path, sheet = Path(book), rest
     root, paths = list_files(path)
+    if all(x.is_file() and not x.stat().st_size for x in paths):
+        raise ValueError(f"{name} is empty")
     formats = sorted(set(map(_format, paths)))
     if len(paths) > 1 and formats not in (["text"], ["Parquet"], ["JSON"]):
         raise ValueError(
