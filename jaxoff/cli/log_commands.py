@@ -1,6 +1,7 @@
 """The subcommands that read a log (`evaluate`, `improve` and `plan`), and their shared options."""
 
 import argparse
+import contextlib
 import os
 import re
 from typing import Any
@@ -82,7 +83,7 @@ def run_evaluate(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
     check_csv(args, *args.policy, args.baseline)
     options["estimator"] = getattr(jo.estimators, args.estimator)
     policies: dict[str, Any] = {path: path for path in args.policy}
-    policies |= {f"always {action}": jo.logs.always(action) for action in args.always}
+    policies |= {f"always {x}": jo.logs.always(_label(args, "action", x)) for x in args.always}
     if not policies and (args.baseline or args.share is not None):
         raise ValueError("--baseline and --share need a policy: give --policy or --always")
     if args.share is not None:
@@ -136,7 +137,9 @@ def run_plan(args: argparse.Namespace) -> "jo.Plan":
     """Make the plan."""
     check_csv(args, args.policy, args.behavior)
     options = keywords(args, "width", "step_limit", "exploration", "max_loss", "behavior")
-    policy = args.policy if args.always is None else jo.logs.always(args.always)
+    policy = (
+        args.policy if args.always is None else jo.logs.always(_label(args, "action", args.always))
+    )
     return jo.plan(args.log, policy, **options)
 
 
@@ -154,8 +157,17 @@ def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     """Return the shared options and a subcommand's `own` as keyword arguments for its workflow."""
     names = [*(name.replace("-", "_") for name in _SHARED), *own]
     options = {name: getattr(args, name) for name in names if name in args}
-    pairs = (pair for text in args.columns for pair in re.split(r",(?=\w+=)", text))
-    return options | {"columns": dict(map(_column, pairs)) or None}
+    initial = args.initial and _label(args, "state", args.initial)
+    return options | {"columns": _columns(args) or None, "initial": initial}
+
+
+def _columns(args: argparse.Namespace) -> dict[str, list[str]]:
+    return dict(_column(x) for text in args.columns for x in re.split(r",(?=\w+=)", text))
+
+
+def _label(args: argparse.Namespace, role: str, text: str) -> str | tuple[str, ...]:
+    """Read a state or an action. If it has several columns, commas separate their values."""
+    return tuple(_split(text)) if len(_columns(args).get(role, ())) > 1 else text
 
 
 def check_csv(args: argparse.Namespace, *others: str | None) -> None:
@@ -166,10 +178,13 @@ def check_csv(args: argparse.Namespace, *others: str | None) -> None:
 
 
 def protect_inputs(option: str, output: str, *inputs: str | None) -> None:
-    """Refuse an output that is an input file, by whatever name."""
-    for name in filter(None, inputs):
-        if os.path.isfile(output) and same_file(output, os.path.expanduser(name)):
-            raise ValueError(f"{option} {output} would overwrite the input {name}")
+    """Refuse an output that is an input file, or one in an input folder, by whatever name."""
+    from jaxoff.logs.tables.files import list_files, with_sheet
+
+    for name in filter(None, inputs) if os.path.isfile(output) else ():
+        with contextlib.suppress(FileNotFoundError):  # Reading will say so.
+            if any(same_file(output, x) for x in list_files(with_sheet(name)[0])[1]):
+                raise ValueError(f"{option} {output} would overwrite the input {name}")
 
 
 def _column(text: str) -> tuple[str, list[str]]:
@@ -183,7 +198,7 @@ def _split(names: str) -> list[str]:
     """Split at the commas that are outside brackets, since bin(age,40,60) is one name."""
     found: list[str] = []
     for piece in names.split(","):
-        if found and found[-1].count("(") > found[-1].count(")"):
+        if found and sum(map(found[-1].count, "([")) > sum(map(found[-1].count, ")]")):
             found[-1] += f",{piece}"
         else:
             found.append(piece)

@@ -10,6 +10,7 @@ from jaxtyping import Float
 from jaxoff.data import checks
 from jaxoff.logs.labels import Coded, Label, combine, encode, from_list, loosely, match, plain
 from jaxoff.logs.log import Log
+from jaxoff.logs.parts import parse
 from jaxoff.logs.tables.column import Column
 from jaxoff.logs.tables.sources import check_rows
 from jaxoff.logs.tables.table import Table, folded
@@ -113,6 +114,12 @@ def _state_columns(table: Table, log: Log, action: list[int]) -> tuple[list[int]
         return list(places.values()), None
     # A misnamed column must not turn the policy into one that ignores it.
     for column in state_headings(table, [*action, *places.values()]):
+        if parse(column).column != column:
+            headings = state_headings(table, action)
+            raise ValueError(
+                f"{table.name} was made for another state than the log's, {list(own)}. Read the "
+                f"log with columns={{'state': {headings}}} (--columns 'state={','.join(headings)}')"
+            )
         lacking = [name for part, name in enumerate(own) if part not in places] or ["state"]
         raise ValueError(
             f"{table.lacks(*lacking)}. If {column!r} is a part of the state, give it the log's "

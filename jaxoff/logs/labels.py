@@ -225,6 +225,9 @@ def from_list(labels: Iterable[Label]) -> Coded:
 
 def to_array(labels: Sequence[Label]) -> Shaped[np.ndarray, " L *parts"]:
     """Return labels for a user's function. Among numbers, an absent one is NaN."""
+    if all(isinstance(x, str) and (x in _BOOLEANS or x == ABSENT) for x in labels):
+        # As text, "False" would be true.
+        labels = [bool(_BOOLEANS[x]) if x in _BOOLEANS else x for x in labels]
     numbers = [np.nan if x == ABSENT else x for x in labels]
     parts = [part for x in numbers for part in (x if isinstance(x, tuple) else [x])]
     if all(isinstance(x, int | float) for x in parts) and len(set(map(np.shape, numbers))) == 1:

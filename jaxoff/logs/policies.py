@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,10 @@ from jaxoff.data import checks
 from jaxoff.logs import entries as written
 from jaxoff.logs import rules
 from jaxoff.logs.entries import ROUNDING, Entries, check_spelling
-from jaxoff.logs.labels import ABSENT, Coded
+from jaxoff.logs.labels import ABSENT, Coded, Label
 from jaxoff.logs.log import Log, check_pairs
+from jaxoff.logs.parts import parse
+from jaxoff.logs.states import UNKNOWN, bin_names
 from jaxoff.logs.tables.sources import is_table, open_table
 
 # A policy that waits for the log to have all its states.
@@ -141,14 +143,29 @@ def _extended(log: Log, entries: Entries) -> Log:
     for kind, known, (_, labels) in sides:
         if labels is known or known == (ABSENT,) != log.states:
             continue
-        widths = {len(x) if isinstance(x, tuple) else 0 for x in known}
-        for label in labels:
-            if (len(label) if isinstance(label, tuple) else 0) not in widths:
-                raise ValueError(
-                    f"{entries.name} has the {kind} {label!r}, but the log's are like {known[0]!r}"
-                )
+        check_form(log, entries.name, kind, labels)
         check_spelling(entries.name, kind, known, labels)
     return log.extended(entries.state.labels, entries.action.labels)
+
+
+def check_form(log: Log, name: str, kind: str, labels: Sequence[Label]) -> None:
+    """Refuse a "state" or an "action" with other parts than the log's, or with other bins."""
+    known = log.states if kind == "state" else log.actions
+    widths = {len(x) if isinstance(x, tuple) else 0 for x in known}
+    for label in labels:
+        if (len(label) if isinstance(label, tuple) else 0) not in widths:
+            raise ValueError(
+                f"{name} has the {kind} {label!r}, but the log's are like {known[0]!r}"
+            )
+    headings = log.columns.get("state", ()) if kind == "state" else ()
+    for i, heading in enumerate(headings):
+        if (part := parse(heading)).edges:
+            given = {x[i] if len(headings) > 1 else x for x in labels}
+            for other in given.difference(bin_names(part), [ABSENT, UNKNOWN]):
+                raise ValueError(
+                    f"{name} has {part.name}={other!r}, which is none of the bins of {heading}. "
+                    "Read the log with the edges that it was made for"
+                )
 
 
 def _check_some_logged(log: Log, entries: Entries) -> None:

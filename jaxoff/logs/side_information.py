@@ -12,7 +12,7 @@ from jaxoff.logs import narrowing
 from jaxoff.logs.labelled import action_label
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.logs.policies import Policy, from_source, placed, read_policies, resolved
+from jaxoff.logs.policies import Policy, check_form, from_source, placed, read_policies, resolved
 from jaxoff.logs.reading import read_log
 from jaxoff.logs.rules import Rows, parts_of
 from jaxoff.logs.tables.sources import is_table
@@ -45,7 +45,7 @@ def read_inputs(
     starts, text = read_starts(initial), {x: reading.get(x) for x in ("decimal", "encoding")}
     log = read_log(source, ["state", *["reward"] * (reward is None)], **reading)
     supplied = [*policies, *[behavior] * (behavior is not None)]
-    log, targets = read_policies(log.extended(starts) if starts else log, supplied, **text)
+    log, targets = read_policies(with_starts(log, starts), supplied, **text)
     if narrow:  # A given reward belongs to a single action.
         log, targets = narrowing.narrowed(log, targets, merge=reward is None)
     else:
@@ -69,6 +69,12 @@ def read_starts(initial: Any) -> dict[Label, float]:
     checked = checks.numeric("initial", law, (len(labels),))
     checked, _ = checks.distributions("initial", checked, np.dtype(np.float64))
     return {label: p for label, p in zip(labels, checked.tolist(), strict=True) if p > 0}
+
+
+def with_starts(log: Log, starts: Mapping[Label, float]) -> Log:
+    """Return the log with the states that `read_starts` found."""
+    check_form(log, "initial", "state", list(starts))
+    return log.extended(starts) if starts else log
 
 
 def place_starts(log: Log, starts: Mapping[Label, float]) -> Float[np.ndarray, " S"] | None:

@@ -122,10 +122,15 @@ def _in_bins(part: Part, values: Float[np.ndarray, " T"]) -> Values:
         known = values[~blank] if not blank.all() else np.zeros(1)
         edges = np.unique(np.quantile(known, levels, method="higher"))
         part = part._replace(edges=tuple(edges.tolist()), quantiles=0)
-    ends = itertools.pairwise(map(short, (-np.inf, *part.edges, np.inf)))
-    names = [f"[{low}, {high})" for low, high in ends]
+    names = bin_names(part)
     codes, bins = encode(np.ma.masked_array(np.searchsorted(part.edges, values, "right"), blank))
     return Values(part, Coded(codes, [names[x] for x in bins]), measured=values)
+
+
+def bin_names(part: Part) -> list[str]:
+    """Return the labels of a part's bins."""
+    ends = itertools.pairwise(map(short, (-np.inf, *part.edges, np.inf)))
+    return [f"[{low}, {high})" for low, high in ends]
 
 
 def inside(bin_label: str) -> float:

@@ -141,6 +141,40 @@ def test_a_policy_on_a_built_state_is_found_saved_and_applied(command):
     assert jo.logs.decide("better.csv", today) == [{"treat": 1}, {"treat": 1}, {"wait": 1}]
     again = command("evaluate", *options, "--policy", "better.csv", log="visits.csv")
     assert again["interval"][0] < 1 < again["interval"][1]
+    other = "--ends", "terminated", "--columns", "state=bin(age,45),step(),action=drug"
+    advice = command("evaluate", *other, "--policy", "better.csv", log="visits.csv")
+    assert "--columns 'state=bin(age, 40, 50),step()'" in advice
+    old = command("evaluate", *other, "--initial", "[45, inf),0", log="visits.csv")
+    returns = reward.reshape(-1, 2).sum(axis=1)
+    assert old["value"] == pytest.approx(returns[age[::2] >= 45].mean())
+
+
+def test_a_policy_or_a_start_must_have_the_parts_and_the_bins_of_the_log():
+    table = {"age": [30, 70], "sex": ["f", "m"], "action": [0, 1], "reward": [0, 1]}
+    log = jo.logs.read(table, columns={"state": ["sex", "bin(age, 50)"]}, ends="terminated")
+    with pytest.raises(ValueError, match="none of the bins"):
+        jo.evaluate(log, {("m", "[49, inf)"): 1}, follow_logged=True)
+    with pytest.raises(ValueError, match="initial has the state 'f', but the log's are like"):
+        jo.improve(log, initial="f")
+    with pytest.raises(ValueError, match="no column 'action'"):
+        jo.improve(funnel().drop(columns="action"), 1)
+
+
+def test_false_in_a_text_file_is_false_to_a_rule(command):
+    table = funnel()
+    table.assign(state=table.state == "warm").drop(columns="next_state").to_csv("warm.csv")
+    found = jo.evaluate("warm.csv", lambda rows: np.where(rows["state"], "call", "mail"), 1)
+    assert found.value == pytest.approx(jo.evaluate(table, CALL | {"new": "mail"}, 1).value)
+
+
+def test_an_action_of_several_columns_on_the_command_line(command):
+    found = command("evaluate", "--columns", "action=action,version", "--always", "call,3")
+    assert found["value"] == pytest.approx(solved(funnel()))
+
+
+@pytest.mark.parametrize("log", [".", "*.csv"])
+def test_no_file_of_an_input_folder_is_written(log, command):
+    assert "would overwrite the input" in command("evaluate", "--csv", "log.csv", log=log)
 
 
 def wide_log():

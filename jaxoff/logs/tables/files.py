@@ -29,10 +29,7 @@ def open_files(
     connection: Any, name: str, folder: Path, wanted: Collection[str], encoding: str | None
 ) -> Table:
     """Open what a path names. `folder` is for temporary files."""
-    path, sheet = Path(name).expanduser(), None
-    book, mark, rest = str(path).rpartition("#")
-    if mark and not path.exists() and _named_format(Path(book)) == "Excel":
-        path, sheet = Path(book), rest
+    path, sheet = with_sheet(name)
     root, paths = list_files(path)
     if all(x.is_file() and not x.stat().st_size for x in paths):
         raise ValueError(f"{name} is empty")
@@ -64,6 +61,15 @@ def open_files(
         table = _open_typed(connection, name, paths, formats[0], list(constants[0]))
     keys = [i for i, x in enumerate(table.header) if x in constants[0] and x != FILENAME]
     return dataclasses.replace(table, partitions=keys, untyped={*table.untyped, *keys})
+
+
+def with_sheet(name: str) -> tuple[Path, str | None]:
+    """Split a name such as book.xlsx#Q2 into its path and its sheet, if it has one."""
+    path = Path(name).expanduser()
+    book, mark, sheet = str(path).rpartition("#")
+    if mark and not path.exists() and _named_format(Path(book)) == "Excel":
+        return Path(book), sheet
+    return path, None
 
 
 def list_files(path: Path) -> tuple[Path, list[Path]]:

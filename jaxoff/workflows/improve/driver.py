@@ -15,6 +15,7 @@ from jaxoff.intervals.problem import Settings
 from jaxoff.logs import narrowing, side_information
 from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
+from jaxoff.logs.policies import check_actions
 from jaxoff.logs.reading import read
 from jaxoff.logs.roles import Columns
 from jaxoff.logs.rows import Ends, Missing
@@ -106,12 +107,13 @@ def improve(
     ).checked()  # fmt: skip
     starts = side_information.read_starts(initial)
     log = read(log, columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding)
+    check_actions(log)
     settings = options.settings(settled(options.discount, log.episodes), None, None)
     check_ranges(log.episodes, settings, log.name_step)
     place = shuffled(log.episodes, options.seed)
     held = held_out(place)
     log, listed = side_information.list_allowed(
-        log.extended(starts), allowed, decimal=decimal, encoding=encoding
+        side_information.with_starts(log, starts), allowed, decimal=decimal, encoding=encoding
     )
     log, [listed] = narrowing.narrowed(log, [listed], merge=not deterministic)
     settings = dataclasses.replace(settings, initial=side_information.place_starts(log, starts))
