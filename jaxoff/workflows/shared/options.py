@@ -12,8 +12,8 @@ from jaxoff.estimators.model import check_estimator
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.intervals.problem import Settings, read_range
-from jaxoff.logs.assembly import Ends
-from jaxoff.logs.reading import Columns
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
 from jaxoff.logs.side_information import Inputs, read_inputs
 from jaxoff.verdicts.api import read_strength
 
@@ -42,8 +42,10 @@ class Options:
     seed: int = 0
     columns: Columns | None = None
     ends: Ends = None
+    missing: Missing = "error"
     decimal: str | None = None
     encoding: str | None = None
+    narrow: bool = True  # Not the user's: whether a large log's states may number their actions.
 
     def checked(self) -> Self:
         """Check whatever can be checked before a long log is read."""
@@ -66,14 +68,19 @@ class Options:
             seed=checks.whole_number("seed", self.seed, 0),
         )
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options of `jo.logs.read`."""
+        return {x: getattr(self, x) for x in ("columns", "ends", "missing", "decimal", "encoding")}
+
     def read(
         self, source: Any, policies: Sequence[Any], behavior: Any = None
     ) -> tuple[Inputs, Settings]:
         """Read a log and policies, and put the settings in the log's indices."""
-        inputs = read_inputs(
-            source, policies, self.reward, self.initial, behavior,
-            columns=self.columns, ends=self.ends, decimal=self.decimal, encoding=self.encoding,
-        )  # fmt: skip
+        # Another estimator may rely on an action's having one index in every state.
+        narrow = self.narrow and self.estimator is sample_mean
+        given = self.reward, self.initial, behavior, narrow
+        inputs = read_inputs(source, policies, *given, **self.reading)
         discount = settled(self.discount, inputs.log.episodes)
         return inputs, self.settings(discount, inputs.reward, inputs.initial)
 
