@@ -4,6 +4,7 @@ from . import decisions as decisions
 from . import derivatives as derivatives
 from . import envs as envs
 from . import estimators as estimators
+from . import features as features
 from . import importance as importance
 from . import intervals as intervals
 from . import logs as logs

@@ -11,7 +11,7 @@ PACKAGE = Path(__file__).parents[1] / "jaxoff"
 API = "__init__"  # `import jaxoff` reaches every public name, so only the faces may use it.
 KERNELS = (
     "solvers sampling estimators robust bounds derivatives importance intervals certificates "
-    "verdicts decisions planning methods"
+    "verdicts features decisions planning methods"
 )
 LAYERS = ["runtime", "data extras", KERNELS, "logs envs", "workflows", f"plot cli __main__ {API}"]
 LAYER = {name: index for index, names in enumerate(LAYERS) for name in names.split()}

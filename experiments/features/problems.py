@@ -1,6 +1,6 @@
 """Simulated decision problems with features. The truth of each comes from simulating its target.
 
-The method was chosen on `DEVELOP`. The figures in the docs are those of `REPORT`.
+The method was chosen on `DEVELOP`. The figures in the docs are those of `REPORT` and `STRAYS`.
 """
 
 import dataclasses
@@ -172,6 +172,170 @@ def swing(episodes: int) -> Problem:
     return Problem(start, step, logger, target, episodes, 0.96, 40)
 
 
+def cart_pole(target: Policy) -> Problem:
+    """Gymnasium's CartPole. The logger steers by the pole, but acts at random 70% of the time."""
+    from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+
+    def start(random, number):
+        return random.uniform(-0.05, 0.05, (number, 4))
+
+    def step(random, x, a):
+        carts = CartPoleVectorEnv(len(x))
+        carts.reset(seed=0)
+        carts.state = x.T.copy()
+        _, reward, ended, *_ = carts.step(a)
+        return carts.state.T, reward.astype(float), ended
+
+    return Problem(start, step, steered(0.3, 0.7), target, 1000, 0.98, 500)
+
+
+def steered(lead: float, noise: float) -> Policy:
+    return binary(lambda x: (1 - noise) * (x[:, 2] + lead * x[:, 3] > 0) + noise / 2)
+
+
+def pendulum() -> Problem:
+    """Gymnasium's Pendulum with three torques, and three more features that are only noise."""
+    from gymnasium.envs.classic_control.pendulum import PendulumEnv
+
+    def seen(random, angle, speed):
+        noise = normal(random, (3, len(angle)))
+        return np.stack([np.cos(angle), np.sin(angle), speed, *noise], axis=1)
+
+    def start(random, number):
+        return seen(random, random.uniform(-np.pi, np.pi, number), random.uniform(-1, 1, number))
+
+    def step(random, x, a):
+        arms = PendulumEnv()
+        arms.state = np.arctan2(x[:, 1], x[:, 0]), x[:, 2]
+        reward = arms.step(2.0 * (a[None] - 1))[1]
+        return seen(random, *arms.state), reward, np.zeros(len(x), bool)
+
+    def pump(x, share):
+        push = np.where(x[:, 0] > 0.7, -4 * x[:, 1] - x[:, 2], x[:, 2])
+        return share * np.eye(3)[2 * (push > 0)] + (1 - share) / 3
+
+    logger, target = (functools.partial(pump, share=x) for x in (0.2, 0.6))
+    return Problem(start, step, logger, target, 1000, 0.9, 30)
+
+
+def glucose() -> Problem:
+    """Three doses act with a delay, by a sensitivity that the logger also goes by."""
+
+    def step(random, x, a):
+        sugar, stored, sensitivity, meal = x.T[:4]
+        after = 0.5 * x + 0.85 * normal(random, x.shape)
+        after[:, 0] = (
+            0.7 * sugar + 0.5 * np.maximum(meal, 0) - stored * expit(2 * sensitivity) + 0.2
+        )
+        after[:, 0] += 0.4 * normal(random, len(x))
+        after[:, 1], after[:, 2] = 0.4 * stored + 0.5 * a, sensitivity
+        reward = -np.log1p(after[:, 0] ** 2) - 2.0 * (after[:, 0] < -1.5)
+        return after, reward, np.zeros(len(x), bool)
+
+    def start(random, number):
+        x = normal(random, (number, 8))
+        x[:, 1] = random.uniform(0, 1.2, number)
+        return x
+
+    def logger(x):
+        need = np.tanh(x[:, 0]) - 0.5 * np.tanh(x[:, 2]) + 0.3 * x[:, 0] * (x[:, 3] > 0)
+        return 0.85 * softmax(np.outer(need, [-1, 0, 1]), axis=1) + 0.05
+
+    def target(x):
+        return np.eye(3)[np.digitize(x[:, 0] + 0.5 * x[:, 3] - 0.5 * x[:, 1], [-0.3, 0.6])]
+
+    return Problem(start, step, logger, target, 5000, 0.85, 10)
+
+
+def churn() -> Problem:
+    """Offers go to customers who are about to leave. The features are skewed, or are flags."""
+
+    def start(random, number):
+        x = normal(random, (number, 30))
+        return np.hstack([np.exp(0.7 * x[:, :10]), x[:, 10:20] > 0.5, x[:, 20:]])
+
+    def unrest(x):
+        return np.log(x[:, 1] / x[:, 0]) + x[:, 10] * np.abs(x[:, 20]) - 0.5 * x[:, 11]
+
+    def step(random, x, a):
+        after = np.where(random.random(x.shape) < 0.3, start(random, len(x)), x)
+        after[:, 0] *= 1 + 0.3 * a
+        leaves = random.random(len(x)) < 0.15 + 0.6 * expit(unrest(x) - 0.8 * a - 0.5)
+        return after, np.sqrt(x[:, 0]) * random.exponential(1, len(x)) - 0.3 * a, leaves
+
+    logger = binary(lambda x: 0.1 + 0.7 * expit(1.5 * unrest(x) - 1))
+    return Problem(start, step, logger, binary(lambda x: x[:, 1] > x[:, 0]), 20_000, 1, 1000)
+
+
+def shelves() -> Problem:
+    """Four order sizes meet a seasonal demand, of which the logger has a forecast."""
+
+    def start(random, number):
+        x = normal(random, (number, 6))
+        x[:, 0], x[:, 1] = random.uniform(0, 6, number), random.uniform(0, 1, number)
+        return x
+
+    def demand(x):
+        return (1.5 + np.sin(2 * np.pi * x[:, 1])) * np.exp(0.3 * x[:, 2])
+
+    def step(random, x, a):
+        stock, after = np.minimum(x[:, 0] + a, 6), 0.7 * x + 0.7 * normal(random, x.shape)
+        sold = np.minimum(stock, demand(x) * random.gamma(4, 0.25, len(x)))
+        after[:, 0], after[:, 1] = stock - sold, (x[:, 1] + 0.13) % 1
+        return after, 2 * sold - 0.7 * a - 0.2 * (stock - sold), np.zeros(len(x), bool)
+
+    def order(x, extra, sharpness):
+        wanted = np.clip(demand(x) + extra - x[:, 0], 0, 3)
+        return softmax(-sharpness * abs(np.arange(4) - wanted[:, None]), axis=1)
+
+    logger, target = functools.partial(order, extra=2, sharpness=0.6), lambda x: order(x, 1, 3)
+    return Problem(start, step, logger, target, 1000, 1, 9, horizon=8)
+
+
+def friedman() -> Problem:
+    """Friedman's test function of five features, among fifteen, is the risk that treatment moves."""
+
+    def risk(x):
+        return np.sin(np.pi * x[:, 0] * x[:, 1]) + 2 * (x[:, 2] - 0.5) ** 2 + x[:, 3] + x[:, 4] / 2
+
+    def step(random, x, a):
+        after = (x + random.random(x.shape)) / 2
+        after[:, 0] *= 1 - 0.3 * a
+        reward = -risk(x) * (1 - 0.3 * a) - 0.4 * a + 0.5 * normal(random, len(x))
+        return after, reward, random.random(len(x)) < 0.1 + 0.1 * risk(x)
+
+    logger = binary(lambda x: expit(2 * (risk(x) - 1.4)))
+    target = binary(lambda x: expit(8 * (x[:, 3] - 0.5)))
+    return Problem(lambda r, n: r.random((n, 15)), step, logger, target, 2000, 0.95, 100)
+
+
+def forbidden(frail: Callable[[np.ndarray], np.ndarray]) -> Problem:
+    """The logger never treats the frail, whom it would harm, and the target treats everyone."""
+
+    def step(random, x, a):
+        reward = np.sin(x[:, 0]) + a * (0.5 - 2 * frail(x)) + 0.5 * normal(random, len(x))
+        return 0.7 * x + 0.7 * normal(random, x.shape), reward, random.random(len(x)) < 0.4
+
+    logger = binary(lambda x: ~frail(x) * expit(x[:, 1]))
+    return Problem(gaussian(6), step, logger, binary(lambda x: np.ones(len(x))), 3000, 1, 100)
+
+
+REPORT = {
+    "CartPole": lambda: cart_pole(steered(0.3, 0.5)),
+    "Pendulum": pendulum,
+    "glucose": glucose,
+    "churn": churn,
+    "shelves": shelves,
+    "Friedman": friedman,
+    "network 16": lambda: network(7, 16, 6, 2, 3000),
+}
+# These targets leave the data, so their intervals need only cover.
+STRAYS = {
+    "CartPole, by the angle alone": lambda: cart_pole(steered(0, 0)),
+    "CartPole, never at random": lambda: cart_pole(steered(0.3, 0)),
+    "forbidden by one column": lambda: forbidden(lambda x: x[:, 2] > 1.3),
+    "forbidden by a score": lambda: forbidden(lambda x: x[:, 2] + x[:, 3] - x[:, 4] > 2),
+}
 DEVELOP = {
     "cohort 6": lambda: cohort(6, 2000),
     "cohort 30": lambda: cohort(30, 2000),

@@ -25,6 +25,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "confidence": ("of each interval (default: %(default)s)", {"type": float, "default": 0.95}),
     "reward-range": ("bounds on a step's reward; they bring a certified interval", _ENDS),
     "return-range": ("bounds on the discounted return from any step on; likewise", _ENDS),
+    "features": (
+        "columns of numbers or categories, for a linear model in place of a table of states",
+        {"nargs": "+", "action": "extend", "metavar": "NAME"},
+    ),
     "horizon": ("count only this many steps towards the value", {"type": int}),
     "confounding": (
         "also allow for a hidden cause that changes an action's odds by up to this factor",
@@ -59,8 +63,9 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `jaxoff evaluate`."""
     add = parser.add_argument
     add("--policy", action="append", default=[], metavar="FILE",
-        help="a table with the columns state, action and optionally probability; repeat the "
-        "option to compare several (default: the logged behavior)")  # fmt: skip
+        help="a table with the columns state, action and optionally probability, or with "
+        "--features a rule; repeat the option to compare several (default: the logged "
+        "behavior)")  # fmt: skip
     add("--always", action="append", default=[], metavar="ACTION",
         help="the policy that takes this action in every state; likewise")  # fmt: skip
     add("--share", type=float, metavar="P",
@@ -102,6 +107,9 @@ def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--csv", metavar="FILE",
         help="if the policy is recommended, write it to this table, which evaluate "
         "--follow-logged reads")  # fmt: skip
+    add("--save", metavar="FILE",
+        help="the same, but with --features it writes the rule, as JSON")  # fmt: skip
+    add("--depth", type=int, default=3, help="the most conditions in a rule's case (default: 3)")
     add("--allowed", metavar="FILE",
         help="a table of states and actions; in its states, no other action is taken")  # fmt: skip
     add("--seed", type=int, default=0, help="draws the splits (default: %(default)s)")
@@ -112,7 +120,9 @@ def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
 def run_improve(args: argparse.Namespace) -> "jo.Improvement":
     """Propose and test a policy."""
     check_csv(args, args.allowed)
-    return jo.improve(args.log, **keywords(args, "allowed", "deterministic", "seed"))
+    if args.features and (args.csv or not (args.save or ".json").lower().endswith(".json")):
+        raise ValueError("with --features the policy is a rule; write it with --save FILE.json")
+    return jo.improve(args.log, **keywords(args, "allowed", "deterministic", "depth", "seed"))
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
@@ -130,7 +140,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most return that a new episode may earn less than the policy's")  # fmt: skip
     add("--behavior", metavar="FILE", help="the present logging policy (default: estimated)")
     add("--csv", metavar="FILE", help="also write the planned behavior to this policy table")
-    add_shared(parser, without=("independent", "confounding"))
+    add_shared(parser, without=("independent", "confounding", "features"))
 
 
 def run_plan(args: argparse.Namespace) -> "jo.Plan":
@@ -158,6 +168,8 @@ def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     names = [*(name.replace("-", "_") for name in _SHARED), *own]
     options = {name: getattr(args, name) for name in names if name in args}
     initial = args.initial and _label(args, "state", args.initial)
+    if options.get("features"):
+        options["features"] = [name for text in args.features for name in _split(text)]
     return options | {"columns": _columns(args) or None, "initial": initial}
 
 
@@ -171,10 +183,11 @@ def _label(args: argparse.Namespace, role: str, text: str) -> str | tuple[str, .
 
 
 def check_csv(args: argparse.Namespace, *others: str | None) -> None:
-    """Refuse a `--csv` that cannot be written, or that names the log or another input."""
-    if args.csv:
-        protect_inputs("--csv", args.csv, args.log, *others)
-        check_writable(args.csv)
+    """Refuse an output that cannot be written, or that names the log or another input."""
+    for option in ("csv", "save"):
+        if path := getattr(args, option, None):
+            protect_inputs(f"--{option}", path, args.log, *others)
+            check_writable(path)
 
 
 def protect_inputs(option: str, output: str, *inputs: str | None) -> None:

@@ -75,12 +75,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _run(args: argparse.Namespace) -> int:
-    table = getattr(args, "csv", None)
+    table, policy = (getattr(args, x, None) for x in ("csv", "save"))
     try:
         with interruptible():
             result = _SUBCOMMANDS[args.command].run(args)
         if table:
-            _save(result, table)
+            _save(result, result.to_csv, table)
+        if policy:
+            _save(result, result.save, policy)
     except BrokenPipeError:
         raise
     except (ValueError, TypeError, OSError, ModuleNotFoundError) as error:
@@ -94,8 +96,8 @@ def _run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _save(result: Any, path: str) -> None:
+def _save(result: Any, write: Callable[[str], None], path: str) -> None:
     if getattr(result, "recommended", True):
-        result.to_csv(path)
+        write(path)
     else:
         print(f"jaxoff improve: nothing is recommended, so {path} was not written", file=sys.stderr)

@@ -23,7 +23,7 @@ _HELD_OUT = 5  # One episode or cluster in so many takes no part in the final fi
 _HALVINGS = 0b1, 0b11, 0b101, 0b1001
 
 
-def held_out(place: Int[np.ndarray, " N"]) -> Bool[np.ndarray, " N"]:
+def held_out(place: Int[np.ndarray, " N"], one_in: int = _HELD_OUT) -> Bool[np.ndarray, " N"]:
     """Mark the episodes to hold out, given the places of their clusters in a shuffle."""
     if place.max() < 1:
         raise ValueError(
@@ -31,7 +31,7 @@ def held_out(place: Int[np.ndarray, " N"]) -> Bool[np.ndarray, " N"]:
             "is only one. If it is one long path, give its stretches their own episode ids and "
             "mark them as truncated"
         )
-    return place <= place.max() // _HELD_OUT
+    return place <= place.max() // one_in
 
 
 class Advice(NamedTuple):

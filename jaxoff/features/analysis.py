@@ -74,6 +74,16 @@ class LinearAnalysis:
     def num_clusters(self) -> np.ndarray:
         return np.asarray(self.sums.shape[1])
 
+    @property
+    def solved(self) -> Bool[np.ndarray, " M"]:
+        """Marks the policies with a value. Weights that do not add up to an episode give none."""
+        values, steps = [x.value for x in self.model.solutions], self.terms.weight.sum(axis=1)
+        return np.isfinite(values) & np.isfinite(self.sums).all(axis=1) & (steps > 0.5)
+
+    def use_beyond(self, index: int) -> Float[np.ndarray, "S A"]:
+        """Return a policy's use of each pair that lies beyond the log."""
+        return _use(self.model, self.lacking, self.arrivals, index)
+
     def plausible(self, index: int) -> Float[np.ndarray, " 2"]:
         """Return the range of returns that a policy may plausibly have."""
         return self.returns
@@ -88,9 +98,9 @@ class LinearAnalysis:
     def bias(self, signs: Float[np.ndarray, " M"]) -> float:
         """Return the allowance for the basis's bias in a signed sum of the estimates.
 
-        If going from a smaller basis to the whole at least halves the bias, the move bounds the rest.
+        If the whole basis has at most half of a smaller one's bias, the move bounds what is left.
         """
-        return float(abs(self.moves[:, signs != 0] @ signs[signs != 0]).max())
+        return float(abs(self.moves[:, signs != 0] @ signs[signs != 0]).max(initial=0))
 
     def interval(self, index: int, baseline: int | None, confidence: float) -> Interval:
         """Return the value of one policy, or its paired gain over a `baseline` policy."""
@@ -98,9 +108,9 @@ class LinearAnalysis:
         value = model.solutions[index].value - (
             0 if baseline is None else model.solutions[baseline].value
         )
-        used = np.flatnonzero(signs)
+        used = np.flatnonzero(signs).tolist()
         sums, influence = (signs[used] @ x[used] for x in (self.sums, self.terms.influence))
-        # The ridge shrinks the weights most where the data are thin, and the prior says at what risk.
+        # The ridge shrinks the weights where data are thin, and the prior says at what risk.
         shrunk = sum(
             (signs[i] * model.noise[i] * model.solutions[i].weights.sum(axis=0) for i in used),
             0 * model.ridge[0],
@@ -129,7 +139,7 @@ class LinearAnalysis:
         return 1.0 * (places == index) - (places == baseline)
 
     def _missed(self, signs: Float[np.ndarray, " M"], confidence: float) -> Float[np.ndarray, " 2"]:
-        """Return how far the largest surprise would move the estimate, if an action had missed it."""
+        """Return how far the largest surprise would move the estimate, had an action missed it."""
         x, used = self.model.sample.episodes, np.flatnonzero(signs)
         weight, errors = (
             signs[used] @ self.terms.weight[used],
@@ -211,7 +221,7 @@ def _values_at(
     """Return each policy's value of some states, or the part of it that `only` some pairs give."""
 
     def of(states: np.ndarray) -> np.ndarray:
-        pairs = model.sample.chosen(states, model.basis)[1]
+        pairs = model.sample.chosen(states, model.basis)
         if only is not None:
             pairs = [x._replace(actions=x.actions * only[states]) for x in pairs]
         return np.hstack([x.at(y.values[:1]) for x, y in zip(pairs, model.solutions, strict=True)])
@@ -235,14 +245,19 @@ def _beyond(
     if not states.size:
         return np.zeros(len(arrivals)), np.zeros(len(arrivals))
 
-    def shares(states: np.ndarray) -> np.ndarray:
-        pairs = model.sample.chosen(states, model.basis)[1]
-        return np.stack([(x.actions * lacking[states]).sum(axis=1) for x in pairs], axis=1)
+    use = np.array([_use(model, lacking, arrivals, i).sum() for i in range(len(arrivals))])
+    worth = (arrivals[:, states].T * _values_at(model, states, lacking)).sum(axis=0)
+    return use, divide(worth, use)
 
-    use = (arrivals[:, states].T * np.concatenate(list(in_blocks(shares, states)))).sum(axis=0)
-    return use, divide(
-        (arrivals[:, states].T * _values_at(model, states, lacking)).sum(axis=0), use
-    )
+
+def _use(
+    model: Model, lacking: Bool[np.ndarray, "S A"], arrivals: Float[np.ndarray, "M S"], index: int
+) -> Float[np.ndarray, "S A"]:
+    use, states = np.zeros(lacking.shape), np.flatnonzero(lacking.any(axis=1))
+    if states.size:
+        laws = in_blocks(lambda x: model.sample.laws(x, model.basis)[index], states)
+        use[states] = np.concatenate(list(laws)) * lacking[states] * arrivals[index, states, None]
+    return use
 
 
 def _returns(model: Model, terms: Terms) -> Float[np.ndarray, " 2"]:

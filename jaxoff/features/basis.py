@@ -73,13 +73,12 @@ class Basis:
         half = (groups <= LINEAR) | ((groups == UNITS) & (place % 2 == 0)) | kernel
         return np.stack([half, groups != UNITS])
 
-    def behavior(self, functions: Float[np.ndarray, "T K"]) -> Float[np.ndarray, "T A"]:
+    def behavior(self, x: Float[np.ndarray, "T F"]) -> Float[np.ndarray, "T A"]:
         """Return the network's log probabilities of the logger's actions."""
         from scipy.special import log_softmax
 
         assert self.network is not None
-        logits = self.network.logits
-        return log_softmax(functions[:, : len(logits)] @ logits, axis=1)
+        return log_softmax(self.network.functions(x) @ self.network.logits.astype(float), axis=1)
 
 
 def _matern(x: Float[np.ndarray, "T F"], y: Float[np.ndarray, "C F"]) -> Float[np.ndarray, "T C"]:

@@ -12,7 +12,7 @@ from jaxoff.features.analysis import LinearAnalysis, analyse
 from jaxoff.features.sample import Sample
 from jaxoff.features.weighted import weighted_opinions
 from jaxoff.intervals.corrections import normal_quantile
-from jaxoff.runtime import divide, rounding
+from jaxoff.runtime import Array, divide, rounding
 from jaxoff.verdicts.opinion import Opinion
 from jaxoff.verdicts.verdict import FALSE_ALARM, FEWEST_EPISODES, MAX_SCREENED, Tests, Verdict
 
@@ -28,7 +28,8 @@ def judge(analysis: LinearAnalysis, seed: int) -> Verdict[LinearAnalysis]:
     sample, questions = analysis.model.sample, _questions(analysis)
     limit = normal_quantile(1 - FALSE_ALARM / (_KINDS * len(questions)))
     possible = bool(analysis.num_clusters >= FEWEST_EPISODES)
-    opinions, sound = weighted_opinions(analysis), {}
+    opinions = weighted_opinions(analysis)
+    sound: dict[str, Array] = {}
     scores = {"weighted_gap": np.zeros(1)}
     if possible and opinions:
         own = _opinions(analysis)
@@ -78,7 +79,7 @@ def _cleared(sample: Sample, stated: np.ndarray, limit: float, seed: int) -> boo
 
 def _refitted(
     analysis: LinearAnalysis, limit: float, seed: int
-) -> tuple[dict[str, tuple[Opinion, ...]], dict[str, np.ndarray], dict[str, np.ndarray]]:
+) -> tuple[dict[str, tuple[Opinion, ...]], dict[str, Array], dict[str, Array]]:
     """Return the models with the step and with history: their opinions, gaps and soundness."""
     timed, questions = with_step(analysis.model.sample), _questions(analysis)
     step, history = (analyse(x, analysis.stated, seed) for x in (timed, with_history(timed)))

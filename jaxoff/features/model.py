@@ -49,7 +49,7 @@ class Model:
 
 
 def learn(sample: Sample, seed: int) -> Basis:
-    """Choose a basis. A rough model says what each step went on to earn, and a network learns it."""
+    """Choose a basis. A network learns what a rough model says that each step went on to earn."""
     x, steps = sample.episodes, sample.shuffled(network.MAX_STEPS, seed)
     inputs = sample.inputs(x.state[steps])
     size, plain = inputs.shape[1], 1 + inputs.shape[1] + 2 * network.WIDTH
@@ -103,7 +103,7 @@ def moments_of(sample: Sample, basis: Basis, steps: Int[np.ndarray, " U"]) -> li
         return [paid.total(), *(weighted.cross(x) for x in (taken, *following))]
 
     def of_starts(states: np.ndarray) -> list[np.ndarray]:
-        return [x.total() / len(sample.starts) for x in sample.chosen(states, basis)[1]]
+        return [x.total() / len(sample.starts) for x in sample.chosen(states, basis)]
 
     def add(totals: list[np.ndarray], parts: list[np.ndarray]) -> list[np.ndarray]:
         return [np.add(x, y, out=x) for x, y in zip(totals, parts, strict=True)]

@@ -62,7 +62,7 @@ def train(
 
 @kernel("num_actions")
 def _train(
-    key: Array, data: tuple[Array, Array, Array], size: Array, num_actions: int
+    key: Array, data: tuple[Array, ...], size: Array, num_actions: int
 ) -> tuple[Network, Array]:
     """Run AdamW, and keep the network that did best on a fifth of the steps, which it never saw."""
     import optax
@@ -70,7 +70,7 @@ def _train(
     held = jnp.clip(size // 5, 1, _HELD)
     fresh = jnp.arange(_HELD, dtype=np.int32) % held
     rate = optax.cosine_decay_schedule(_RATE, _CHECKS * _UPDATES)
-    optimizer = optax.adamw(lambda n: rate(n).astype(np.float32), weight_decay=_DECAY)
+    optimizer = optax.adamw(lambda n: jnp.asarray(rate(n), np.float32), weight_decay=_DECAY)
 
     def objective(network: Network, rows: Array) -> Array:
         # The group lasso drops inputs that explain no more than chance would.
@@ -102,7 +102,7 @@ def _initial(key: Array, inputs: int, actions: int, outputs: int) -> Network:
     return Network(first, draws[inputs + 1 :] / WIDTH**0.5, *heads)
 
 
-def _loss(network: Network, data: tuple[Array, Array, Array], rows: Array) -> Float[Array, ""]:
+def _loss(network: Network, data: tuple[Array, ...], rows: Array) -> Float[Array, ""]:
     """Return the negative log likelihood of a step, with each outcome's variance fitted too."""
     x, action, outcomes = (column[rows] for column in data)
     logits, predicted = network.heads(x)

@@ -85,16 +85,22 @@ class Sample:
         actions[self.episodes.state] = self.episodes.action
         return actions
 
-    def chosen(self, states: Int[np.ndarray, " B"], basis: Basis) -> tuple[np.ndarray, list[Pairs]]:
-        """Return the basis functions of some states, and each policy's pairs in them."""
-        functions, logged = basis(self.inputs(states)), self.logged[states]
+    def laws(self, states: Int[np.ndarray, " B"], basis: Basis) -> list[Float[np.ndarray, "B A"]]:
+        """Return each policy's probabilities. Where no action was logged, the network guesses."""
+        logged = self.logged[states]
         habit = np.eye(self.episodes.num_actions)[logged]
         if (left := logged < 0).any():
             trained = basis.network is not None
-            habit[left] = np.exp(basis.behavior(functions[left])) if trained else 1 / habit.shape[1]
-        laws = (x[states] for x in self.policies)
-        rest = ((x, 1 - x.sum(axis=1, keepdims=True)) for x in laws)
-        return functions, [Pairs(functions, x + habit * y * (y > 1e-12)) for x, y in rest]
+            habit[left] = (
+                np.exp(basis.behavior(self.inputs(states[left]))) if trained else 1 / habit.shape[1]
+            )
+        rest = ((y := x[states], 1 - y.sum(axis=1, keepdims=True)) for x in self.policies)
+        return [x + habit * y * (y > 1e-12) for x, y in rest]
+
+    def chosen(self, states: Int[np.ndarray, " B"], basis: Basis) -> list[Pairs]:
+        """Return each policy's pairs in some states."""
+        functions = basis(self.inputs(states))
+        return [Pairs(functions, x) for x in self.laws(states, basis)]
 
     def block(self, basis: Basis, steps: Int[np.ndarray, " B"]) -> Block:
         """Put steps on a basis. A state that ends one and begins another is computed once."""
@@ -102,7 +108,8 @@ class Sample:
         state, goes_on = x.state[steps], ~x.terminated[steps] & (x.next_state[steps] >= 0)
         both = np.stack([state, np.where(goes_on, x.next_state[steps], state)])
         states, place = np.unique(both, return_inverse=True)
-        functions, pairs = self.chosen(states, basis)
+        pairs = self.chosen(states, basis)
+        functions = pairs[0].basis
         here, there = place.reshape(2, -1)
         after = functions[there]
         following = [Pairs(after, y.actions[there] * goes_on[:, None]) for y in pairs]

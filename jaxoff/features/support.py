@@ -26,9 +26,8 @@ def unsupported(sample: Sample, basis: Basis, seed: int) -> Bool[np.ndarray, "S 
     states = np.flatnonzero(met)
 
     def orders(states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        assert basis.network is not None
         inputs = sample.inputs(states)
-        return np.hstack([inputs, -inputs]), -basis.behavior(basis.network.functions(inputs))
+        return np.hstack([inputs, -inputs]), -basis.behavior(inputs)
 
     some = random.choice(states, min(len(states), _STATES), replace=False)
     inputs, rarity = orders(some)

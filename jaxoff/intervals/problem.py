@@ -161,11 +161,10 @@ def _checked(settings: Settings, counts: Counts) -> Settings:
         reward = checks.numeric("reward", reward, counts.layout.available.shape)
     known = read_known(counts, settings.discount, reward, settings.initial)
     discount, reward, initial = jax.tree.map(lambda x: cast(x, dtype), known)
-    rewards = read_range("reward_range", settings.reward_range, dtype)
-    returns = read_range("return_range", settings.return_range, dtype)
-    implied = range_of_returns(rewards, discount, horizon, round_outwards=False)
-    xp = namespace(returns, implied, counts, initial)
-    returns = xp.stack([xp.maximum(returns[0], implied[0]), xp.minimum(returns[1], implied[1])])
+    rewards, returns = stated_returns(
+        dataclasses.replace(settings, discount=discount, horizon=horizon), dtype
+    )
+    xp = namespace(returns, counts, initial)
     # An episode that starts in a terminal state earns 0, whatever a step would pay.
     starts = counts.starts if initial is None else initial
     stepless = ((starts > 0) & ~counts.layout.available.any(axis=1)).any()
@@ -178,6 +177,21 @@ def _checked(settings: Settings, counts: Counts) -> Settings:
         reward_range=rewards,
         return_range=returns,
         horizon=horizon,
+    )
+
+
+def stated_returns(
+    settings: Settings, dtype: np.dtype
+) -> tuple[Float[Array, " 2"], Float[Array, " 2"]]:
+    """Return the stated range of rewards, and that of returns as far as either range limits it."""
+    rewards = read_range("reward_range", settings.reward_range, dtype)
+    returns = read_range("return_range", settings.return_range, dtype)
+    implied = range_of_returns(
+        rewards, cast(settings.discount, dtype), settings.horizon, round_outwards=False
+    )
+    xp = namespace(returns, implied)
+    return rewards, xp.stack(
+        [xp.maximum(returns[0], implied[0]), xp.minimum(returns[1], implied[1])]
     )
 
 

@@ -3,6 +3,7 @@
 from jaxoff.data.counts import empty_counts
 from jaxoff.data.rollouts import count_rollout
 from jaxoff.logs.adapters import from_arrays, from_flashbax, from_rollout
+from jaxoff.logs.conditions import Rule
 from jaxoff.logs.deciding import decide
 from jaxoff.logs.log import Log
 from jaxoff.logs.minari import from_minari
@@ -15,6 +16,7 @@ from jaxoff.logs.wide import from_wide
 __all__ = [
     "Log",
     "Policy",
+    "Rule",
     "always",
     "binned",
     "count_rollout",

@@ -29,6 +29,7 @@ from jaxoff.logs.observations import (
     finite_numbers,
     is_ragged,
     named_columns,
+    observed,
 )
 from jaxoff.logs.rows import RawRows, numbered
 from jaxoff.runtime import ArrayLike
@@ -51,7 +52,8 @@ def from_arrays(
     """Read episodes that lie end to end in flat arrays, as in D4RL and d3rlpy.
 
     The observation after an end belongs to another episode, so a step that timed out is censored.
-    An observation or action of several numbers becomes a tuple.
+    An observation or action of several numbers becomes a tuple. Measurements that seldom repeat
+    become the log's features instead.
 
     Args:
         observations: [T], with further axes or as a tree of such arrays.
@@ -141,7 +143,7 @@ def _rollout_rows(
 ) -> RawRows:
     """Return each environment's steps, one after the other, without the rows that only reset."""
     shape, ended = rollout_shape("reward", reward.shape), terminated | truncated
-    codes, labels = _rollout_states(state, last_state, final_state, ended)
+    codes, labels, measurements = _rollout_states(state, last_state, final_state, ended)
     links, actions = (
         link(codes[0], ended, codes[1], codes[2], fresh, autoreset),
         coded("action", action),
@@ -175,6 +177,7 @@ def _rollout_rows(
         joined=~first,
         origin=index,
         unused={"rows that only reset an environment, or might": resets} if resets else {},
+        measurements=measurements,
     )
 
 
@@ -188,7 +191,7 @@ def _log(rows: RawRows, state: Components, action: Components, check: bool) -> L
 
 def _rollout_states(
     state: Components, last_state: Any, final_state: Any, ended: Bool[np.ndarray, " T *B"]
-) -> tuple[list[Any], Any]:
+) -> tuple[list[Any], Any, dict[str, np.ndarray] | None]:
     """Code the three kinds of observation together, each in its own shape."""
     groups: dict[str, list[np.ndarray]] = {"state": state}
     if last_state is not None:
@@ -197,7 +200,8 @@ def _rollout_states(
         groups["final_state"] = at_ends("final_state", final_state, ended)
     if len({len(group) for group in groups.values()}) > 1:
         raise ValueError(f"{' and '.join(groups)} differ in the shape of one observation")
-    codes, labels = coded("state", list(map(end_to_end, zip(*groups.values(), strict=True))))
+    parts = list(map(end_to_end, zip(*groups.values(), strict=True)))
+    (codes, labels), measurements = observed("state", parts, state.names)
     own, rest = codes[: ended.size].reshape(ended.shape), codes[ended.size :]
     last = final = None
     if last_state is not None:
@@ -205,7 +209,7 @@ def _rollout_states(
     if final_state is not None:
         final = np.full(ended.shape, -1, np.int32)
         final[ended] = rest
-    return [own, last, final], labels
+    return [own, last, final], labels, measurements
 
 
 def from_flashbax(

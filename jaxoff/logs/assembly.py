@@ -5,7 +5,8 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
 from jaxoff.data.episodes import Episodes
-from jaxoff.logs.labels import compacted, renumbered, unite
+from jaxoff.logs.features import Feature, Features
+from jaxoff.logs.labels import ABSENT, Coded, compacted, renumbered, unite
 from jaxoff.logs.layouts import as_steps
 from jaxoff.logs.log import Log, all_available
 from jaxoff.logs.rows import Ends, Missing, RawRows
@@ -31,6 +32,13 @@ def from_steps(rows: RawRows, ends: Ends) -> Log:
     if rows.unused:
         own, following = compacted(rows.state, following)
         rows = rows.changed(state=own, action=compacted(rows.action)[0])
+    features = None
+    if rows.measurements is not None:
+        features, following = (
+            _features(rows, following),
+            Coded(np.minimum(following.codes, 0), [ABSENT]),
+        )
+        rows = rows.changed(state=Coded(0 * rows.state.codes, [ABSENT]))
     first, (state, states) = rows.first, rows.state
     boundaries = np.append(np.flatnonzero(first), len(first)).astype(np.int32)
     heads = boundaries[:-1]
@@ -52,7 +60,15 @@ def from_steps(rows: RawRows, ends: Ends) -> Log:
         behavior_probability=_probabilities(rows),
         cluster=_clusters(rows, first),
     )
-    return Log(episodes, tuple(states), actions, rows.unused)
+    return Log(episodes, tuple(states), actions, rows.unused, features=features)
+
+
+def _features(rows: RawRows, following: Coded) -> Features:
+    assert rows.measurements is not None
+    final = following.codes[rows.last]
+    numbers = np.array(rows.state.labels)[np.append(rows.state.codes, final)]
+    columns = {name: Feature(x[numbers].astype(float)) for name, x in rows.measurements.items()}
+    return Features(columns, final >= 0)
 
 
 def _check_discrete(rows: RawRows) -> None:
@@ -63,7 +79,7 @@ def _check_discrete(rows: RawRows) -> None:
             parts = example if isinstance(example, tuple) else [example]
             if any(isinstance(x, float) for x in parts):
                 problem = f"nearly every {role} is another measurement, such as {example!r}"
-                how = ", with jo.logs.binned" * (role == "state")
+                how = ", with jo.logs.binned, or give them as features" * (role == "state")
                 raise rows.error(role, 0, f"{problem}; bin them first{how}")
 
 

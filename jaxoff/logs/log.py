@@ -13,8 +13,9 @@ from jaxoff.data.blocks import select
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes, check_episodes, map_steps
 from jaxoff.data.tally import count_cells
+from jaxoff.logs.features import Features
 from jaxoff.logs.labelled import Slots, action_label
-from jaxoff.logs.labels import Label, Named, match, renumbered, unite
+from jaxoff.logs.labels import ABSENT, Label, Named, match, renumbered, unite
 from jaxoff.logs.parts import parse
 
 MAX_PAIRS = 50_000_000
@@ -54,6 +55,7 @@ class Log:
         slots: Only within workflows, on a log with many actions: each state numbers its own
             actions, and this is the index in `actions` of each number, or -1 for all the others.
         whole: With `slots`, the log as it was without them.
+        features: The measurements and categories that describe each step beside its state, if any.
     """
 
     episodes: Episodes
@@ -64,6 +66,7 @@ class Log:
     origin: Origin | None = None
     slots: Slots = None
     whole: "Log | None" = None
+    features: Features | None = None
 
     @property
     def counts(self) -> Counts:
@@ -77,6 +80,11 @@ class Log:
 
     @functools.cached_property
     def _counted(self) -> tuple[Counts, np.ndarray]:
+        if self.features is not None:
+            raise ValueError(
+                "this log has features, which only evaluate, compare and improve take. For a "
+                "table of states, bin them first, with jo.logs.binned"
+            )
         check_pairs(*self.episodes.available.shape)
         return count_cells(self.episodes)
 
@@ -99,6 +107,8 @@ class Log:
 
     def described(self, columns: Mapping[str, Sequence[str]], origin: Origin | None) -> "Log":
         """Return the log with these columns, whose names its labels of several parts then show."""
+        if self.features is not None and self.states == (ABSENT,):
+            columns = {**columns, "state": []}
         log = dataclasses.replace(self, columns=columns, origin=origin)
 
         def named(labels: tuple[Label, ...], names: list[str]) -> tuple[Label, ...]:
@@ -120,7 +130,10 @@ class Log:
             rows = np.asarray(steps) if origin.rows is None else origin.rows[steps]
             measured = {name: x[steps] for name, x in origin.measured.items()}
             origin = origin._replace(rows=rows, measured=measured)
-        return dataclasses.replace(self, episodes=episodes, origin=origin, whole=whole)
+        features = self.features and self.features.selected(np.asarray(steps), chosen)
+        return dataclasses.replace(
+            self, episodes=episodes, origin=origin, whole=whole, features=features
+        )
 
     def find_states(self, labels: Iterable[Label]) -> Int[np.ndarray, " L"]:
         """Return the index of each of these states, or -1 if the log does not have it."""
@@ -159,9 +172,11 @@ class Log:
 
     def __repr__(self) -> str:
         unused = "".join(f"; not used: {rows:,} {why}" for why, rows in self.unused.items())
+        seen = f"{len(self.states):,} states, " * (self.features is None or len(self.states) > 1)
+        seen += f"{len(self.features.columns):,} features, " if self.features else ""
         return (
             f"Log({self.episodes.num_episodes:,} episodes, {self.episodes.capacity:,} steps, "
-            f"{len(self.states):,} states, {len(self.actions):,} actions{unused})"
+            f"{seen}{len(self.actions):,} actions{unused})"
         )
 
 

@@ -8,7 +8,14 @@ from jaxoff.data import checks
 from jaxoff.logs.assembly import assemble
 from jaxoff.logs.labels import Coded
 from jaxoff.logs.log import Log
-from jaxoff.logs.observations import coded, components, finite_numbers, leaves_of, named_columns
+from jaxoff.logs.observations import (
+    coded,
+    components,
+    finite_numbers,
+    leaves_of,
+    named_columns,
+    observed,
+)
 from jaxoff.logs.rows import Ends, RawRows
 
 
@@ -33,7 +40,8 @@ def from_minari(dataset: Any, *, ends: Ends = None) -> Log:
     def error(role: str, row: int, message: str) -> ValueError:
         return ValueError(f"the dataset's {role} at step {step[row]}: {message}")
 
-    codes, labels = coded("observation", list(map(np.concatenate, zip(*observations, strict=True))))
+    parts = list(map(np.concatenate, zip(*observations, strict=True)))
+    (codes, labels), measurements = observed("observation", parts, observations[0].names)
     following = np.where(step + 1 < seen[episode], np.roll(codes, -1)[place], -1)
     rows = RawRows(
         error,
@@ -44,6 +52,7 @@ def from_minari(dataset: Any, *, ends: Ends = None) -> Log:
         next_state=Coded(following, labels),
         terminated=np.concatenate(terminated),
         truncated=np.concatenate(truncated),
+        measurements=measurements,
     )
     return assemble(rows, ends).described(named_columns(observations[0], actions[0]), None)
 

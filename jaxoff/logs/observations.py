@@ -7,6 +7,7 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
+from jaxoff.logs.features import row_codes
 from jaxoff.logs.labels import Coded, beyond_precision, combine, encode
 from jaxoff.runtime import ArrayLike
 
@@ -95,6 +96,26 @@ def coded(name: str, parts: list[np.ndarray]) -> Coded:
             message = name + "[{at}] is {value}, which cannot serve as a label"
             checks.require(~(np.isnan(x) | beyond_precision(x)), message, x)
     return combine([encode(x.ravel()) for x in parts])
+
+
+def observed(
+    name: str, parts: list[np.ndarray], names: list[str]
+) -> tuple[Coded, dict[str, np.ndarray] | None]:
+    """Label observations. Measurements that seldom repeat are numbered, and returned by number."""
+    parts = [x.ravel() for x in parts]
+    fractional = any(x.dtype.kind == "f" and (x % 1 > 0).any() for x in parts)
+    if fractional and all(x.dtype.kind in "biuf" for x in parts):
+        for x in parts:
+            checks.require(~np.isinf(x), name + "[{at}] is {value}", x)
+        codes = row_codes(parts)
+        if (size := codes.max() + 1) > max(100, len(codes) / 2):
+            example = np.zeros(size, np.intp)
+            example[codes] = np.arange(len(codes))
+            names = names or [f"state_{i}" for i in range(len(parts))]
+            return Coded(codes, range(size)), {
+                k: x[example] for k, x in zip(names, parts, strict=True)
+            }
+    return coded(name, parts), None
 
 
 def end_to_end(arrays: tuple[np.ndarray, ...]) -> np.ndarray:

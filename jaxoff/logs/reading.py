@@ -1,5 +1,6 @@
 """Reads a log from a file or a data frame."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jaxoff.logs import ordering, roles
 from jaxoff.logs.assembly import check_options, from_steps
 from jaxoff.logs.audit.flags import check_flags
 from jaxoff.logs.audit.tables import audit
+from jaxoff.logs.features import RawFeatures, read_names
 from jaxoff.logs.labels import Coded, combine, to_array
 from jaxoff.logs.layouts import as_steps, with_copies
 from jaxoff.logs.log import Log, Origin, from_episodes
@@ -27,6 +29,7 @@ from jaxoff.logs.tables.table import Table
 def read(
     source: Any,
     *,
+    features: Any = None,
     columns: Columns | None = None,
     ends: Ends = None,
     missing: Missing = "error",
@@ -43,6 +46,8 @@ def read(
         source: The path of a CSV, Parquet, JSON Lines, Excel or Feather file, or of a folder or a
             pattern of files; a pandas, Polars or Arrow table; a dict of columns; `Episodes`; or a
             `Log`, which is returned as it is.
+        features: Columns of numbers or categories that describe each step; see `jo.evaluate`.
+            `state` is then optional.
         columns: The source's own names, as in `{"episode": "patient", "state": ["x", "y"]}`.
             None means that no column has the role. The role `time` orders rows as `step` does, but
             may have gaps, and `ignore` keeps columns out of the checks. The state may have parts
@@ -59,7 +64,9 @@ def read(
     >>> jo.logs.read(table, ends="terminated")
     Log(2 episodes, 3 steps, 2 states, 2 actions)
     """
-    return read_log(source, ("state", "reward"), columns, ends, missing, decimal, encoding)
+    return read_log(
+        source, ("state", "reward"), columns, ends, missing, decimal, encoding, features
+    )
 
 
 def read_log(
@@ -70,6 +77,7 @@ def read_log(
     missing: Missing = "error",
     decimal: str | None = None,
     encoding: str | None = None,
+    features: Any = None,
 ) -> Log:
     """Do what `read` does, for a table that needs only the `required` roles."""
     check_options(ends, missing)
@@ -85,22 +93,27 @@ def read_log(
         )
     check_source(source)
     given, formula = roles.read_roles(columns), (columns or {}).get("reward")
+    names = read_names(features)
     reopen = functools.partial(
-        open_table, source, "the log", roles.wanted(given), decimal, encoding
+        open_table, source, "the log", [*roles.wanted(given), *names], decimal, encoding
     )
     with reopen() as table:
+        given = roles.with_features(table, given, names)
         found = roles.locate(table, given, required)
-        rows, states = raw_rows(table, found, formula if callable(formula) else None)
+        as_read, states = raw_rows(table, found, formula if callable(formula) else None)
+        raw = RawFeatures.read(table, names, len(as_read))
+        rows = raw.as_states(as_read)
         if "episode" not in found.columns:
             rows, ends = ordering.with_episodes(rows, ends or _lone_ends(rows, given))
-        rows = audit(table, found, given, ordering.in_order(rows))
-        states, rows = states.remembering(ordering.without_gaps(rows, missing))
-        rows = as_steps(rows, missing)
+        rows = raw.restored(audit(table, found, given, ordering.in_order(rows)), as_read)
+        states, ordered = states.remembering(ordering.without_gaps(rows, missing))
+        rows = as_steps(ordered, missing)
         if "truncated" in found.columns and missing != "cut":
             check_flags(rows, "pass columns={'truncated': None} (--columns truncated=)")
         log = from_steps(rows := with_copies(rows), ends)
     actions = [table.header[i] for i in found.columns.get("action", ())]
     origin = Origin(states.size, rows.origin, reopen, states.measured(rows))
+    log = dataclasses.replace(log, features=raw.of_steps(ordered, rows))
     return log.described({"state": states.headings, "action": actions}, origin)
 
 

@@ -57,6 +57,31 @@ def wanted(given: Given) -> list[str]:
     return [name for name in (*_NAMED, *names, *sources) if name]
 
 
+def with_features(table: Table, given: Given, features: Sequence[str]) -> dict[str, list[str]]:
+    """Keep features out of the checks on other columns. With them, a log needs no state."""
+    if not features:
+        return dict(given)
+    places = {table.require(name): name for name in features}
+    for role in ("action", "reward", "terminated"):
+        for name in given.get(role, [role]):
+            if (place := table.find(name)) is not None and place in places:
+                raise ValueError(
+                    f"{places[place]!r} is the {role}, and cannot be a feature too: features are "
+                    "what was known before the action"
+                )
+    onward = [x for name in features if table.find(x := f"next_{name}") is not None]
+    own = table.find("state")
+    lacks = "state" not in given and (own is None or own in places)
+    stateless: dict[str, list[str]] = {"state": [], "next_state": []} if lacks else {}
+    # The step may be a feature and still order the rows.
+    ignored = [
+        *given.get("ignore", ()),
+        *(x for x in features if x != "step" or "step" in given),
+        *onward,
+    ]
+    return stateless | dict(given) | {"ignore": ignored}
+
+
 def locate(table: Table, given: Given, required: Sequence[str]) -> Found:
     """Find the columns that were given, and those that are named after a role."""
     # A name such as "count" that the user gave to another role does not play its own too.

@@ -29,6 +29,7 @@ class RawRows:
         joined: Marks the first rows of episodes whose beginning is missing from the log.
         origin: Each row's place in the source, once rows have been moved.
         unused: How many rows were left out, by reason.
+        measurements: If states are numbered observations, each component's value in each of them.
     """
 
     error: Callable[[str, int, str], ValueError]
@@ -48,6 +49,7 @@ class RawRows:
     joined: Bool[np.ndarray, " T"] | None = None
     origin: Int[np.ndarray, " T"] | None = None
     unused: Mapping[str, int] = dataclasses.field(default_factory=dict)
+    measurements: Mapping[str, np.ndarray] | None = None
 
     def __len__(self) -> int:
         return len(self.reward)

@@ -124,10 +124,10 @@ def from_rule(log: Log, rule: Callable[[Rows], Any]) -> Entries:
         raise ValueError("the policy's function returned None; expected actions")
     if isinstance(choice, Mapping):
         shares = {
-            a: _numbers(f"the probability of {a!r}", p, len(state)) for a, p in choice.items()
+            a: read_numbers(f"the probability of {a!r}", p, len(state)) for a, p in choice.items()
         }
         return _from_shares(log, state, shares, advice)
-    return _from_actions(log, state, _actions(choice, len(state)), advice)
+    return _from_actions(log, state, read_actions(choice, len(state)), advice)
 
 
 def from_rows(log: Log, policy: PerRow) -> Entries:
@@ -136,19 +136,19 @@ def from_rows(log: Log, policy: PerRow) -> Entries:
     steps = slice(None) if origin.rows is None else origin.rows
     advice = "Add what the policy depends on to the state"
     if policy.action is not None:
-        [(codes, labels)] = _per_row(origin, {"the action": policy.action}, labels=True)
+        [(codes, labels)] = read_rows(origin, {"the action": policy.action}, labels=True)
         checks.require(codes[steps] >= 0, "the policy's action is missing in step {at} of the log")
         return _from_actions(log, state, Coded(codes[steps], labels), advice)
     several = isinstance(policy.probability, Mapping)
     given = policy.probability if several else {"the logged action": policy.probability}
     named = {f"the probability of {action}": x for action, x in given.items()}
-    shares = [x[steps] for x in _per_row(origin, named, labels=False)]
+    shares = [x[steps] for x in read_rows(origin, named, labels=False)]
     if several:
         return _from_shares(log, state, dict(zip(given, shares, strict=True)), advice)
     return _from_logged(log, shares[0], advice)
 
 
-def _per_row(origin: Origin, given: Mapping[str, Any], *, labels: bool) -> list[Any]:
+def read_rows(origin: Origin, given: Mapping[str, Any], *, labels: bool) -> list[Any]:
     """Return each of these arrays or columns, with an entry for each row of the source."""
     found = {}
     if names := {key: x for key, x in given.items() if isinstance(x, str)}:
@@ -162,18 +162,18 @@ def _per_row(origin: Origin, given: Mapping[str, Any], *, labels: bool) -> list[
             found = {key: read(x, complete=False) for key, x in columns.items()}
     for key in given.keys() - found.keys():
         x = given[key]
-        found[key] = _actions(x, origin.size) if labels else _numbers(key, x, origin.size)
+        found[key] = read_actions(x, origin.size) if labels else read_numbers(key, x, origin.size)
     return [found[key] for key in given]
 
 
-def _numbers(name: str, x: Any, size: int) -> Float[np.ndarray, " E"]:
+def read_numbers(name: str, x: Any, size: int) -> Float[np.ndarray, " E"]:
     return np.broadcast_to(np.asarray(checks.numeric(name, x, (), (size,)), np.float64), size)
 
 
-def _actions(choice: Any, size: int) -> Coded:
+def read_actions(choice: Any, size: int) -> Coded:
     """Read one action, an array of them, or for actions of several columns a tuple of either."""
     if isinstance(choice, tuple):
-        return combine([_actions(part, size) for part in choice])
+        return combine([read_actions(part, size) for part in choice])
     values = np.fromiter(choice, object) if isinstance(choice, list) else np.asarray(choice)
     if values.shape not in ((), (size,)):
         raise ValueError(

@@ -13,8 +13,8 @@ from jaxoff.logs.roles import Columns
 from jaxoff.logs.rows import Ends, Missing
 from jaxoff.verdicts.verdict import Question
 from jaxoff.workflows.evaluate.result import Comparison
-from jaxoff.workflows.shared import findings, notes
-from jaxoff.workflows.shared.assessment import LOGGED, Assessment, assess
+from jaxoff.workflows.shared import findings, linear, notes
+from jaxoff.workflows.shared.assessment import LOGGED, Judged, assess
 from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges
 from jaxoff.workflows.shared.figures import Quantity
 from jaxoff.workflows.shared.options import Options, Range
@@ -31,6 +31,7 @@ def evaluate(
     reward_range: Range = None,
     return_range: Range = None,
     *,
+    features: Any = None,
     horizon: int | None = None,
     reward: Any = None,
     initial: Any = None,
@@ -50,7 +51,7 @@ def evaluate(
 ) -> Report:
     """Estimate a policy's expected discounted return from logged episodes, with its uncertainty.
 
-    It fits a tabular model, solves it in float64, and raises if that fails. The interval is that
+    It fits a model, solves it in float64, and raises if that fails. A table's interval is that
     of `jo.intervals.delta_method`. It assumes that the state holds all that matters, and all that
     the logged actions were chosen by. If the log refutes that, the report answers from an estimate
     that assumes less, or gives no verdict; `Report.verdict` then says why.
@@ -68,6 +69,8 @@ def evaluate(
             or a horizon, it brings the certified interval.
         return_range: The lowest and highest discounted return from any step on, and with a
             horizon over any number of steps up to it. It brings the certified interval too.
+        features: Columns of numbers or categories, which may have missing values, for a linear
+            model in place of the table. `state` is then optional. A function gets them too.
         horizon: Count only this many steps towards the value.
         reward: Mean rewards to use instead of the log's: `{state: {action: reward}}`, an array, or
             a function of the state's and the action's columns.
@@ -102,7 +105,8 @@ def evaluate(
         )
     options = Options(
         discount, confidence, reward_range, return_range,
-        horizon=horizon, reward=reward, initial=initial, follow_logged=follow_logged,
+        features=features, horizon=horizon, reward=reward, initial=initial,
+        follow_logged=follow_logged,
         estimator=estimator, unseen=unseen, confounding=confounding, curve=curve,
         independent=independent, bootstrap=bootstrap, seed=seed,
         columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
@@ -161,7 +165,7 @@ def compare(
             k: ends for k, x in gains.items() if (ends := findings.confounded(assessment, x))
         },
         difference=difference,
-        discount=float(assessment.analysis.problem.settings.discount),
+        discount=next(iter(reports.values())).discount,
     )
 
 
@@ -176,9 +180,12 @@ def _weighted(gain: Question) -> dict[str, Quantity]:
 
 def _evaluated(
     source: Any, supplied: Mapping[str, Any], options: Options, *, alone: bool = False
-) -> tuple[dict[str, Report], Assessment]:
+) -> tuple[dict[str, Report], Judged]:
     """Report on each policy, or with `alone` on the logged behavior, which must be the only one."""
     options = options.checked()
+    if (log := options.with_features(source)) is not None:
+        judged = linear.assess(log, {} if alone else supplied, options)
+        return {x: linear.report(judged, x) for x in ([LOGGED] if alone else supplied)}, judged
     inputs, settings = options.read(source, list(supplied.values()))
     log, policies = inputs.log, dict(zip(supplied, inputs.policies, strict=True))
     tables = {name: policy.probabilities for name, policy in policies.items()}

@@ -22,6 +22,7 @@ from jaxoff.logs.rows import Ends, Missing
 from jaxoff.runtime import divide, workflow_settings
 from jaxoff.verdicts.verdict import judge
 from jaxoff.workflows.improve.result import Change, Improvement
+from jaxoff.workflows.improve.rule import improved
 from jaxoff.workflows.shared import findings
 from jaxoff.workflows.shared.assessment import (
     LOGGED,
@@ -53,6 +54,8 @@ def improve(
     reward_range: Range = None,
     return_range: Range = None,
     *,
+    features: Any = None,
+    depth: int = 3,
     horizon: int | None = None,
     deterministic: bool = False,
     confounding: float | None = None,
@@ -81,6 +84,9 @@ def improve(
         confidence: The level of each interval.
         reward_range: Bounds on a step's reward, as in `jo.evaluate`, for a certified interval.
         return_range: Bounds on the discounted return from any step on, likewise.
+        features: As in `jo.evaluate`. The policy is then a `jo.logs.Rule`: a tree on these columns,
+            grown on half of the episodes and tested on the other half.
+        depth: The most conditions in one case of that rule.
         horizon: Count only this many steps. The policy is still the same at every step.
         deterministic: Propose one action for each state that the log shows.
         confounding: Recommend only a gain that survives this much, as in `jo.evaluate`.
@@ -103,11 +109,20 @@ def improve(
     """
     options = Options(
         discount, confidence, reward_range, return_range,
-        horizon=horizon, confounding=confounding, independent=independent, seed=seed,
+        features=features, horizon=horizon, confounding=confounding, independent=independent,
+        seed=seed, columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
     ).checked()  # fmt: skip
     starts = side_information.read_starts(initial)
-    log = read(log, columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding)
+    log = read(log, features=features, **options.reading)
     check_actions(log)
+    if features is not None or log.features is not None:
+        if allowed is not None:
+            raise ValueError("allowed is for a table of states; leave it out, or bin the features")
+        options, place = (
+            dataclasses.replace(options, initial=initial),
+            shuffled(log.episodes, options.seed),
+        )
+        return improved(log, place, options, depth, deterministic=bool(deterministic))
     settings = options.settings(settled(options.discount, log.episodes), None, None)
     check_ranges(log.episodes, settings, log.name_step)
     place = shuffled(log.episodes, options.seed)

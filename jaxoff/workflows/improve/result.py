@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 from jaxoff.logs.labelled import policy_rows
 from jaxoff.logs.labels import Label
@@ -33,7 +33,8 @@ class Improvement(PolicyTable):
             any `confounding`. If not, keep the current behavior: even a copy of it that is fitted
             to a small log is often worse.
         policy: `{state: {action: probability}}`. A state is left out, meaning "as logged", if the
-            fitted episodes never saw it, or too seldom to change it.
+            fitted episodes never saw it, or too seldom to change it. With features, it is a
+            `jo.logs.Rule`.
         report: The policy's evaluation on the held-out fifth. Its gains and its checks on the
             model are those of the whole log.
         changes: The largest changes, by the number of logged steps that they would have altered.
@@ -51,6 +52,7 @@ class Improvement(PolicyTable):
     num_fitted: int
     held_out: Log = dataclasses.field(repr=False)
     discount: float
+    _TEST: ClassVar[str] = "cross-validation"
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the policy as records, with the log's own columns for labels of several parts."""
@@ -62,10 +64,16 @@ class Improvement(PolicyTable):
     def to_csv(self, path: str | os.PathLike[str]) -> None:
         """Write the policy as a table that `jo.evaluate` reads, with `follow_logged=True`.
 
-        A policy that is not recommended may go to a new file, but never replaces another's
-        contents. A label that text cannot keep, such as one that ends in a space, is refused.
+        A label that text cannot keep, such as one that ends in a space, is refused. See `save`.
         """
-        data = self._csv()
+        self.save(path)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the policy as `jo.evaluate` reads it: a table as CSV, and a rule as JSON.
+
+        A policy that is not recommended may go to a new file, but never replaces another.
+        """
+        data = self._file()
         if not self.recommended and would_replace(path, data):
             raise FileExistsError(
                 f"the policy is not recommended, so {path} was left as it is; to keep the policy "
@@ -76,8 +84,22 @@ class Improvement(PolicyTable):
     def _exported(self) -> tuple[Labelled, Log]:
         return self.policy, self.held_out
 
+    def _file(self) -> bytes:
+        return self._csv()
+
     def sections(self) -> list[Section]:
-        """Return the verdict and the largest changes, and then the report."""
+        """Return the verdict and the policy's changes, and then the report."""
+        report, setting = self.report, self.report.setting()
+        gain = " The gain is cross-validated on the whole log." * (not report.features)
+        rest = [
+            x._replace(heading=f"Held out: {setting}{gain}") if x.heading == setting else x
+            for x in report.sections()
+            if x.heading != report.verdict
+        ]
+        verdict = " ".join(filter(None, [self._verdict(), report.verdict]))
+        return [Section(verdict), self._proposal(), *rest]
+
+    def _proposal(self) -> Section:
         changes = [
             {
                 "state": quoted(x.state),
@@ -91,20 +113,7 @@ class Improvement(PolicyTable):
             f"The policy sets {len(self.policy):,} of the log's {len(self.held_out.states):,} "
             f"states; elsewhere, act as logged. It was fitted to {self.num_fitted:,} episodes."
         )
-        report, setting = self.report, self.report.setting()
-        rest = [
-            x._replace(heading=f"Held out: {setting} The gain is cross-validated on the whole log.")
-            if x.heading == setting
-            else x
-            for x in report.sections()
-            if x.heading != report.verdict
-        ]
-        verdict = " ".join(filter(None, [self._verdict(), report.verdict]))
-        return [
-            Section(verdict),
-            Section(scope + " Its largest changes:" * bool(changes), changes),
-            *rest,
-        ]
+        return Section(scope + " Its largest changes:" * bool(changes), changes)
 
     def _verdict(self) -> str:
         report, keep = self.report, "Not recommended: keep the current behavior."
@@ -114,7 +123,7 @@ class Improvement(PolicyTable):
             return f"{keep} The log supports no change."
         shown = f"{number(gain.value, gain.stderr)} {span(gain.interval, gain.stderr)}"
         if self.recommended:
-            return f"Recommended. By cross-validation it gains {shown} over the logged behavior."
+            return f"Recommended. By {self._TEST} it gains {shown} over the logged behavior."
         if gain.interval[0] <= 0:
-            return f"{keep} Cross-validation shows no sure gain: {shown}."
+            return f"{keep} {self._TEST.capitalize()} shows no sure gain: {shown}."
         return f"{keep} The gain, {shown}, could be due to something that only the logger saw."

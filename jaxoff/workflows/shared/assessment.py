@@ -28,27 +28,13 @@ from jaxoff.workflows.shared.shifted import check_logger, is_shifted, target_of
 LOGGED = "logged"
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Assessment:
-    """Named policies fitted to one log. Arrays over states may have spare rows beyond the log's.
-
-    Attributes:
-        log: The log.
-        data: Its episodes and counts, as they were analysed.
-        names: The policies' names, with the logged behavior's last, as `LOGGED`.
-        verdict: Their analysis, with the checks on its model.
-        options: The options.
-    """
+class Judged:
+    """Named policies with a verdict on one log. The logged behavior's name is last, as `LOGGED`."""
 
     log: Log
-    data: Tallied
     names: tuple[str, ...]
     verdict: Verdict
     options: Options
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.verdict.analysis
 
     @property
     def confidence(self) -> float:
@@ -57,11 +43,7 @@ class Assessment:
     @property
     def behavior_ends(self) -> bool:
         """Whether the logged behavior has a value in the model. At discount 1 it may have none."""
-        return bool(np.isfinite(self.fit(LOGGED).point.value))
-
-    def fit(self, name: str) -> Fit:
-        """Return a policy's fit."""
-        return self.analysis.fits[self._index(name)]
+        return bool(np.isfinite(self.verdict.analysis.estimate(len(self.names) - 1)[0]))
 
     def question(self, name: str, baseline: str | None = None) -> Question:
         """Ask for a policy's value, or its paired gain over another policy or over `LOGGED`."""
@@ -77,6 +59,42 @@ class Assessment:
     def interval(self, name: str, baseline: str | None = None) -> Interval:
         """Return the answer to that question."""
         return self.question(name, baseline).answer()
+
+    def confounded(self, question: Question, strength: float, side: int) -> float:
+        """Return one end of a value or a gain under hidden confounding of this strength."""
+        raise ValueError("confounding is for a table of states")
+
+    def _index(self, name: str) -> int:
+        if name not in self.names:
+            raise ValueError(f"no policy is named {name!r}; there are {list(self.names)}")
+        return self.names.index(name)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Assessment(Judged):
+    """Named policies fitted to a table. Arrays over states may have spare rows beyond the log's.
+
+    Attributes:
+        log: The log.
+        data: Its episodes and counts, as they were analysed.
+        names: The policies' names.
+        verdict: Their analysis, with the checks on its model.
+        options: The options.
+    """
+
+    log: Log
+    data: Tallied
+    names: tuple[str, ...]
+    verdict: Verdict[Analysis]
+    options: Options
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.verdict.analysis
+
+    def fit(self, name: str) -> Fit:
+        """Return a policy's fit."""
+        return self.analysis.fits[self._index(name)]
 
     def confounded(self, question: Question, strength: float, side: int) -> float:
         """Return one end of a value or a gain under hidden confounding of this strength."""
@@ -101,11 +119,6 @@ class Assessment:
             verdict = judge(data, analysis, discount_stops=discount_stops(self.log), tests=tests)
         return dataclasses.replace(self, verdict=verdict)
 
-    def _index(self, name: str) -> int:
-        if name not in self.names:
-            raise ValueError(f"no policy is named {name!r}; there are {list(self.names)}")
-        return self.names.index(name)
-
 
 def check(log: Log, names: Sequence[str], analysis: Analysis, following: Collection[str]) -> None:
     """Raise if a policy has no value, or reaches a state that it omits and is not `following`."""
@@ -114,7 +127,7 @@ def check(log: Log, names: Sequence[str], analysis: Analysis, following: Collect
         if name not in following:
             _refuse_gaps(log, fit, who)
         _refuse_failure(log, analysis.problem, fit, who)
-    _refuse_survival(log, analysis.problem)
+    refuse_survival(log, analysis.problem.settings)
 
 
 def _refuse_gaps(log: Log, fit: Fit, who: str) -> None:
@@ -149,9 +162,9 @@ def has_value(fit: Fit) -> bool:
     return bool(np.isfinite(fit.point.value + fit.low.value + fit.high.value))
 
 
-def _refuse_survival(log: Log, problem: Problem) -> None:
+def refuse_survival(log: Log, settings: Settings) -> None:
     """If only the end pays, and always the same, all policies are worth that in the long run."""
-    settings, episodes = problem.settings, log.episodes
+    episodes = log.episodes
     if settings.discount < 1 or settings.horizon is not None or settings.reward is not None:
         return
     cut, paid = cut_off(episodes), episodes.reward[episodes.terminated]

@@ -14,7 +14,7 @@ from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
 from jaxoff.verdicts.verdict import BASES, NONE, Question
 from jaxoff.workflows.shared import diagnostics, notes
-from jaxoff.workflows.shared.assessment import LOGGED, Assessment
+from jaxoff.workflows.shared.assessment import LOGGED, Assessment, Judged
 from jaxoff.workflows.shared.certify import Certificate
 from jaxoff.workflows.shared.figures import (
     CurvePoint,
@@ -37,20 +37,15 @@ def reports(
     The gain, and with it the verdict, may come from a cross-validated assessment of more data.
     """
     log, analysis, tests = assessment.log, assessment.analysis, assessment.verdict.tests
-    problem, episodes = analysis.problem, log.episodes
-    behavior = Quantity.of(assessment.interval(LOGGED)) if assessment.behavior_ends else None
+    problem = analysis.problem
     calibration, curves = diagnostics.calibration(assessment), _curves(assessment, certificates)
 
     def report(name: str, certificate: Certificate) -> Report:
-        fit, value = assessment.fit(name), assessment.question(name)
-        gain = None if behavior is None or name == LOGGED else assessment.question(name, LOGGED)
-        tested = gains.question(name, LOGGED) if gains else gain
-        basis = BASES[(tested if gains and tested else value).basis()]
-        found = value.withheld() if basis == "none" else value.answer()
+        fit, fields = assessment.fit(name), headline(assessment, name, gains)
         if tests.refuted and certificate.interval is not None:
             certificate = Certificate(None, (_UNCERTIFIED,), {})
         remarks = (
-            *notes.on_unseen(problem, fit, float(found.unseen_probability)),
+            *notes.on_unseen(problem, fit, fields["unseen_probability"]),
             *notes.on_interval(analysis, fit),
             *notes.on_choice(log, problem, fit),
             *notes.on_weights(assessment, name),
@@ -58,40 +53,22 @@ def reports(
             *certificate.notes,
         )
         return Report(
-            **vars(Quantity.of(found)),
-            **_of_gain(gains or assessment, tested, gain),
-            basis=basis,
-            verdict=notes.on_verdict(assessment, basis),
-            model=Quantity.of(value.model),
-            unseen_width=float(found.unseen_width),
+            **fields,
             certified=certificate.interval,
-            unseen_probability=float(found.unseen_probability),
             unseen=tuple(
                 UnseenPair(*labels, x)
                 for labels, _, x in largest_pairs(log.states, log.actions, fit.unseen, log.slots)
             ),
-            behavior=behavior,
-            importance=weighted(value, gain, WEIGHTED),
-            alternatives=weighted(value, gain, REFITTED if _has_history(assessment) else ()),
-            confounding=assessment.options.confounding,
-            confounded=confounded(assessment, value),
             curve=curves[name],
             calibration=calibration,
             dependence=diagnostics.dependence(assessment, name),
             variance_sources=_variance_sources(log, problem, fit),
             notes=remarks,
-            confidence=assessment.options.confidence,
             discount=float(problem.settings.discount),
-            horizon=problem.settings.horizon,
             estimator=name_of(problem.settings.estimator),
             unseen_rule=problem.settings.unseen,
             bootstrap=0 if analysis.resamples is None else analysis.resamples.shape[1],
-            num_episodes=episodes.num_episodes,
-            num_steps=episodes.capacity,
-            num_clusters=int(analysis.clusters.num_clusters) if analysis.clustered else None,
-            unused=dict(log.unused),
             states=log.states,
-            actions=log.actions,
             pairs=PairTables(
                 np.asarray(fit.point.occupancy)[: len(log.states)],
                 np.asarray(problem.steps.visits)[: len(log.states)].astype(np.int64),
@@ -102,7 +79,38 @@ def reports(
     return {name: report(name, certificate) for name, certificate in certificates.items()}
 
 
-def _of_gain(assessment: Assessment, gain: Question | None, own: Question | None) -> dict[str, Any]:
+def headline(assessment: Judged, name: str, gains: Judged | None = None) -> dict[str, Any]:
+    """Return the fields of a policy's report that are the same for any kind of model."""
+    log, options, value = assessment.log, assessment.options, assessment.question(name)
+    behavior = Quantity.of(assessment.interval(LOGGED)) if assessment.behavior_ends else None
+    gain = None if behavior is None or name == LOGGED else assessment.question(name, LOGGED)
+    tested = gains.question(name, LOGGED) if gains else gain
+    basis = BASES[(tested if gains and tested else value).basis()]
+    found, clusters = value.withheld() if basis == "none" else value.answer(), log.episodes.cluster
+    return {
+        **vars(Quantity.of(found)),
+        **_of_gain(gains or assessment, tested, gain),
+        "basis": basis,
+        "verdict": notes.on_verdict(assessment, basis),
+        "model": Quantity.of(value.model),
+        "unseen_width": float(found.unseen_width),
+        "unseen_probability": float(found.unseen_probability),
+        "behavior": behavior,
+        "importance": weighted(value, gain, WEIGHTED),
+        "alternatives": weighted(value, gain, REFITTED if _has_history(assessment) else ()),
+        "confounding": options.confounding,
+        "confounded": confounded(assessment, value),
+        "confidence": options.confidence,
+        "horizon": options.horizon,
+        "num_episodes": log.episodes.num_episodes,
+        "num_steps": log.episodes.capacity,
+        "num_clusters": None if clusters is None else int(assessment.verdict.analysis.num_clusters),
+        "unused": dict(log.unused),
+        "actions": log.actions,
+    }
+
+
+def _of_gain(assessment: Judged, gain: Question | None, own: Question | None) -> dict[str, Any]:
     """Return the fields that describe a `gain`, which the report's `own` data may bound above."""
     if gain is None or own is None:
         return dict.fromkeys(("gain", "confounded_gain", "erasing_confounding"))
@@ -116,7 +124,7 @@ def _of_gain(assessment: Assessment, gain: Question | None, own: Question | None
     return {"gain": Quantity.of(found), "confounded_gain": ends, "erasing_confounding": erasing}
 
 
-def confounded(assessment: Assessment, question: Question) -> tuple[float, float] | None:
+def confounded(assessment: Judged, question: Question) -> tuple[float, float] | None:
     """Return the interval of a value or a gain under the confounding that was asked about."""
     if (strength := assessment.options.confounding) is None:
         return None
@@ -125,7 +133,7 @@ def confounded(assessment: Assessment, question: Question) -> tuple[float, float
     )
 
 
-def _erasing(assessment: Assessment, gain: Question) -> float:
+def _erasing(assessment: Judged, gain: Question) -> float:
     from scipy.optimize import brentq
 
     def lowest(log_strength: float) -> float:
@@ -144,7 +152,7 @@ def _erasing(assessment: Assessment, gain: Question) -> float:
     return math.exp(brentq(lowest, low, high, xtol=1e-3))
 
 
-def _has_history(assessment: Assessment) -> bool:
+def _has_history(assessment: Judged) -> bool:
     episodes = assessment.log.episodes
     return bool(
         assessment.verdict.tests.possible
@@ -154,7 +162,7 @@ def _has_history(assessment: Assessment) -> bool:
 
 def weighted(value: Question, gain: Question | None, names: tuple[str, ...]) -> dict[str, Weighted]:
     """Return those of the named estimates that the log allows, each with its `gain`."""
-    found, several = {}, value.verdict.analysis.clusters.num_clusters > 1
+    found, several = {}, value.verdict.analysis.num_clusters > 1
     for name in names:
         if name in value.verdict.opinions and np.isfinite((own := value.opinion(name)).value):
             estimate = Quantity.of(value.alternative(name))

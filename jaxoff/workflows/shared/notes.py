@@ -11,7 +11,7 @@ from jaxoff.intervals.fit import Fit, pair_variances, sample_sizes, stepwise_var
 from jaxoff.intervals.problem import Problem
 from jaxoff.logs.log import Log
 from jaxoff.verdicts.verdict import FEWEST_EPISODES, UNJUDGED
-from jaxoff.workflows.shared.assessment import Assessment
+from jaxoff.workflows.shared.assessment import Assessment, Judged
 from jaxoff.workflows.shared.diagnostics import p_value
 from jaxoff.workflows.shared.result import number
 
@@ -34,6 +34,10 @@ _BASES = {
     "history": "those of a model with the step and the previous state and action in its state. "
     "They still assume that the logger saw nothing else",
 }
+SCALELESS = (
+    "Every reward in the log is 0, so nothing tells how large a rare one could be, and the "
+    "interval is unbounded. State reward_range (--reward-range)."
+)
 _NEGLIGIBLE = 1e-3
 _MANY_CHOICES, _FEW_STEPS, _FEW_CLUSTERS = 5, 10, 10
 
@@ -80,18 +84,20 @@ def on_labels(assessment: Assessment, fit: Fit) -> Iterator[str]:
 
 def on_interval(analysis: Analysis, fit: Fit) -> Iterator[str]:
     """Say where the interval rests on little data."""
-    problem, clusters = analysis.problem, int(analysis.clusters.num_clusters)
+    problem = analysis.problem
     if fit.plausible.scaleless and not np.isfinite(problem.settings.return_range).all():
-        yield (
-            "Every reward in the log is 0, so nothing tells how large a rare one could be, and the "
-            "interval is unbounded. State reward_range (--reward-range)."
-        )
+        yield SCALELESS
     variances = pair_variances(problem, fit.point, fit.noise)
     thin = (variances * (sample_sizes(problem) < _FEW_STEPS)).sum()
     if thin > 0.5 * stepwise_variance(problem, fit.point, fit.noise):
         yield f"Most of the variance comes from pairs with fewer than {_FEW_STEPS} steps."
+    yield from on_clusters(int(analysis.num_clusters), analysis.clustered)
+
+
+def on_clusters(clusters: int, clustered: bool) -> Iterator[str]:
+    """Say if there are too few clusters, or else episodes, to show how they differ."""
     if clusters < _FEW_CLUSTERS:
-        kind = "cluster" if analysis.clustered else "episode"
+        kind = "cluster" if clustered else "episode"
         yield (
             f"The log has only {clusters} {kind}{'s' * (clusters > 1)}, so the interval can show "
             f"little of how {kind}s, and their starts, differ."
@@ -118,7 +124,7 @@ def on_choice(log: Log, problem: Problem, fit: Fit) -> Iterator[str]:
         )
 
 
-def on_verdict(assessment: Assessment, basis: str) -> str | None:
+def on_verdict(assessment: Judged, basis: str) -> str | None:
     """Say why the headline is not simply the model's, if it is not."""
     tests = assessment.verdict.tests
     if basis == "model" and not tests.drifts:
@@ -146,7 +152,7 @@ def _p(score: float) -> str:
     return f"p = {p:.1g}" if (p := p_value(score)) > 1e-15 else "p < 1e-15"
 
 
-def on_weights(assessment: Assessment, name: str) -> Iterator[str]:
+def on_weights(assessment: Judged, name: str) -> Iterator[str]:
     """Say why importance-weighted estimates are missing, or how far to trust them."""
     if assessment.log.episodes.behavior_probability is None:
         return
@@ -171,7 +177,7 @@ def on_weights(assessment: Assessment, name: str) -> Iterator[str]:
         )
 
 
-def on_log(assessment: Assessment) -> Iterator[str]:
+def on_log(assessment: Judged) -> Iterator[str]:
     """Say what of the log could not be used."""
     log = assessment.log
     if not assessment.behavior_ends:

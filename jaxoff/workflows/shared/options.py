@@ -12,6 +12,8 @@ from jaxoff.estimators.model import check_estimator
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.intervals.problem import Settings, read_range
+from jaxoff.logs.log import Log
+from jaxoff.logs.reading import read
 from jaxoff.logs.roles import Columns
 from jaxoff.logs.rows import Ends, Missing
 from jaxoff.logs.side_information import Inputs, read_inputs
@@ -29,6 +31,7 @@ class Options:
     confidence: float
     reward_range: Range
     return_range: Range
+    features: Any = None
     horizon: int | None = None
     reward: Any = None
     initial: Any = None
@@ -72,6 +75,12 @@ class Options:
     def reading(self) -> dict[str, Any]:
         """The options of `jo.logs.read`."""
         return {x: getattr(self, x) for x in ("columns", "ends", "missing", "decimal", "encoding")}
+
+    def with_features(self, source: Any) -> Log | None:
+        """Read a log that has features, or is asked for them. Otherwise return None."""
+        if self.features is None and not (isinstance(source, Log) and source.features):
+            return None
+        return read(source, features=self.features, **self.reading)
 
     def read(
         self, source: Any, policies: Sequence[Any], behavior: Any = None

@@ -82,6 +82,9 @@ class Report(Result):
         states: The labels of the log's states, and of any that the policy adds.
         actions: The same for actions.
         pairs: What `occupancy` and `visits` are made from. These last three are not exported.
+        features: The columns of the linear model, if there is one. Then `unseen` describes regions
+            in them, and there are no `states`.
+        bias_allowance: What that model adds to each side of its interval, for its basis's bias.
     """
 
     value: float
@@ -120,6 +123,8 @@ class Report(Result):
     states: tuple[Label, ...] = dataclasses.field(repr=False)
     actions: tuple[Label, ...] = dataclasses.field(repr=False)
     pairs: PairTables = dataclasses.field(repr=False)
+    features: tuple[str, ...] = ()
+    bias_allowance: float = 0.0
 
     @property
     def occupancy(self) -> Float[np.ndarray, "S A"]:
@@ -167,6 +172,11 @@ class Report(Result):
         method = f"{self.bootstrap:,} bootstrap resamples" if self.bootstrap else "the delta method"
         chosen = f" Estimator {quoted(self.estimator)}." * (self.estimator != "sample_mean")
         chosen += f" Unseen pairs: {self.unseen_rule}." * (self.unseen_rule != "pooled")
+        if self.features:
+            allowance = number(self.bias_allowance, self.stderr)
+            chosen = (
+                f" {len(self.features):,} features; {allowance} is allowed for the model's bias."
+            )
         return (
             f"{self.num_episodes:,} episodes{clusters}, {self.num_steps:,} steps. "
             f"{discounting(self.discount)}{horizon}. "
@@ -176,7 +186,11 @@ class Report(Result):
     def sections(self) -> list[Section]:
         """Return the headings, each with its table or its sentences."""
         unseen = [
-            {**_named(x), "probability": f"{x.probability:.3g}"} for x in self.unseen[:_LISTED]
+            {
+                **({"where": x.state, "action": quoted(x.action)} if self.features else _named(x)),
+                "probability": f"{x.probability:.3g}",
+            }
+            for x in self.unseen[:_LISTED]
         ]
         sources = [
             {**_named(x), "steps": f"{x.steps:,}", "share": f"{x.share:.1%}"}
