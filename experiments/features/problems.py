@@ -293,7 +293,7 @@ def shelves() -> Problem:
 
 
 def friedman() -> Problem:
-    """Friedman's test function of five features, among fifteen, is the risk that treatment moves."""
+    """Friedman's test function of five features, among fifteen, is the risk of each step."""
 
     def risk(x):
         return np.sin(np.pi * x[:, 0] * x[:, 1]) + 2 * (x[:, 2] - 0.5) ** 2 + x[:, 3] + x[:, 4] / 2

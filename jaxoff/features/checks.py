@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float
 
 from jaxoff.data.blocks import select
-from jaxoff.data.episodes import cluster_of, cut_off
+from jaxoff.data.episodes import cluster_of
 from jaxoff.features.analysis import LinearAnalysis, analyse
 from jaxoff.features.sample import Sample
 from jaxoff.features.weighted import weighted_opinions
@@ -81,8 +81,10 @@ def _refitted(
     analysis: LinearAnalysis, limit: float, seed: int
 ) -> tuple[dict[str, tuple[Opinion, ...]], dict[str, Array], dict[str, Array]]:
     """Return the models with the step and with history: their opinions, gaps and soundness."""
-    timed, questions = with_step(analysis.model.sample), _questions(analysis)
-    step, history = (analyse(x, analysis.stated, seed) for x in (timed, with_history(timed)))
+    sample, questions = analysis.model.sample, _questions(analysis)
+    step, history = (
+        analyse(with_step(x), analysis.stated, seed) for x in (sample, with_history(sample))
+    )
 
     def gaps(first: LinearAnalysis, second: LinearAnalysis) -> np.ndarray:
         both = _opinions(first), _opinions(second)
@@ -138,10 +140,13 @@ def with_step(sample: Sample) -> Sample:
         sample = dataclasses.replace(sample, episodes=x, horizon=None)
     time, on = np.zeros(x.num_states, np.float32), x.next_state >= 0
     time[x.state], time[x.next_state[on]] = sample.step, sample.step[on] + 1
-    # Beyond the log, episodes go on as they did at its last step.
-    last = sample.step[sample.used].max() if cut_off(x).any() else time.max()
-    time = np.minimum(time, last)
-    clocks = _standardised(np.column_stack([time, np.log1p(time), time == last]))
+    if not x.terminated[sample.step == sample.step.max()].all():
+        # Beyond the log, episodes go on as they did in the last quarter of its steps.
+        time = np.minimum(time, 3 * sample.step[sample.used].max() // 4)
+    latest = 2 * (time == time[x.state].max())
+    clocks = np.column_stack(
+        [_standardised(np.column_stack([time, np.log1p(time)])), latest.astype(np.float32)]
+    )
     return dataclasses.replace(sample, inputs=lambda i: np.hstack([sample.inputs(i), clocks[i]]))
 
 

@@ -251,7 +251,7 @@ def _escaped(name: str) -> str:
 
 
 def _standardised(x: np.ndarray) -> Float[np.ndarray, " S"] | None:
-    """Centre and scale a column so that outliers cannot flatten the rest. A missing value is 0."""
+    """Centre and scale a column so that outliers cannot flatten the rest. Gaps get its median."""
     known = x[~np.isnan(x)] if x.dtype.kind == "f" and np.isnan(x.min()) else x
     if not len(known) or (low := float(known.min())) == (high := float(known.max())):
         return None
@@ -261,4 +261,4 @@ def _standardised(x: np.ndarray) -> Float[np.ndarray, " S"] | None:
     z = np.nan_to_num((x - centre) / ((third - first) / 1.35 or (high - low) / 2))
     far = np.flatnonzero(abs(z) > _USUAL)
     z[far] = np.sign(z[far]) * _USUAL * (1 + np.log(abs(z[far]) / _USUAL))
-    return z.astype(np.float32)
+    return ((z - z.mean()) / z.std()).astype(np.float32)
