@@ -57,7 +57,7 @@ class LinearAnalysis:
     model: Model
     terms: Terms
     starts: Float[np.ndarray, "M N"]
-    sums: Float[np.ndarray, "M N"]
+    sums: Float[np.ndarray, "M G"]
     moves: Float[np.ndarray, "2 M"]
     lacking: Bool[np.ndarray, "S A"]
     arrivals: Float[np.ndarray, "M S"]

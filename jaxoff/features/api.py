@@ -14,9 +14,10 @@ from jaxoff.data import checks
 from jaxoff.features.system import Moments, Pairs, Solution, solve
 from jaxoff.intervals.analysis import sampling_error
 from jaxoff.intervals.corrections import bessel
-from jaxoff.runtime import Array, ArrayLike, divide, promoting, pytree
+from jaxoff.runtime import Array, ArrayLike, divide, kernel, promoting, pytree
 
 _BLOCK = 2**14
+_solve = kernel("horizon")(solve)
 
 
 @pytree
@@ -114,7 +115,7 @@ def estimate(
     moments = _summed(lambda x: _moments(block(x)), parts)
     # A function that is 0 on every step gets a coefficient of 0, and must not be needed.
     idle = (jnp.diag(moments.gram) == 0) & (ridge == 0)
-    solution = solve(moments, jnp.diag(ridge + idle.astype(dtype)), discount, horizon)
+    solution = _solve(moments, jnp.diag(ridge + idle.astype(dtype)), discount, horizon=horizon)
     needed = (idle & ((moments.start != 0) | (solution.weights != 0).any(axis=0))).any()
     value = jnp.where(needed, jnp.nan, solution.value)
     checks.require(

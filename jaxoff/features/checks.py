@@ -55,7 +55,8 @@ def dependence(analysis: LinearAnalysis, index: int) -> dict[str, float]:
     def score(past: np.ndarray) -> float:
         past = past - divide(abs(weight) @ past, abs(weight).sum())
         sums = np.bincount(cluster, weight * error * past)
-        least = rounding(abs(weight * past) @ abs(terms.fitted[index]))
+        # The basis is in float32, so smaller errors say nothing.
+        least = abs(weight * past).sum() * rounding(np.ptp(analysis.returns).astype(np.float32))
         return float(divide(abs(sums.sum()), np.sqrt(sums @ sums) + least))
 
     before = (score(later * np.roll(y, 1)) for y in (error, weight, terms.fitted[index]))

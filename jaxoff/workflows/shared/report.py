@@ -174,9 +174,7 @@ class Report(Result):
         chosen += f" Unseen pairs: {self.unseen_rule}." * (self.unseen_rule != "pooled")
         if self.features:
             allowance = number(self.bias_allowance, self.stderr)
-            chosen = (
-                f" {len(self.features):,} features; {allowance} is allowed for the model's bias."
-            )
+            chosen = f" A model on features, with {allowance} allowed for its bias."
         return (
             f"{self.num_episodes:,} episodes{clusters}, {self.num_steps:,} steps. "
             f"{discounting(self.discount)}{horizon}. "
