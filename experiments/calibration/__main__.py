@@ -21,7 +21,7 @@ REPORT = Path(__file__).parents[1] / "results" / "calibration.csv"
 PARTS = {
     "intervals": (studies.intervals, 400),
     "verdict": (studies.verdicts, 200),
-    "improve": (studies.advice, 200),
+    "improve": (studies.advice, 100),
 }
 SHOWN = "coverage", "below", "above", "width_ratio", "gain", "harm", "alarm", "failed"
 # The quick slice compiles for two sizes of log, and advises on one.
@@ -43,7 +43,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--set", choices=SETS, default="develop")
     parser.add_argument("--only", choices=PARTS)
     parser.add_argument("--quick", action="store_true", help="a slice that fails outside limits")
-    parser.add_argument("--datasets", type=int, help="400 for intervals, and otherwise 200")
+    parser.add_argument("--datasets", type=int, help="400 for intervals, and fewer for the rest")
     parser.add_argument("--without", choices=NEUTRAL, metavar="CORRECTION", help="remove this one")
     parser.add_argument("--bootstrap", type=int, default=0, help="resamples for each interval")
     parser.add_argument("--output", type=Path, help=f"the full report set goes to {REPORT.name}")
@@ -81,6 +81,8 @@ def compile_quickly() -> None:
 
 def measure(setting: Setting, part: str, args: argparse.Namespace) -> list[dict[str, object]]:
     run, usual = PARTS[part]
+    if part == "improve" and setting.name.split("/")[2] == "large":  # These take ten times as long.
+        usual //= 4
     head = {
         "setting": setting.name,
         "family": setting.family,
