@@ -1,6 +1,7 @@
 """The subcommands that read a log (`evaluate`, `improve` and `plan`), and their shared options."""
 
 import argparse
+import contextlib
 import os
 import re
 from typing import Any
@@ -24,6 +25,10 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     "confidence": ("of each interval (default: %(default)s)", {"type": float, "default": 0.95}),
     "reward-range": ("bounds on a step's reward; they bring a certified interval", _ENDS),
     "return-range": ("bounds on the discounted return from any step on; likewise", _ENDS),
+    "features": (
+        "columns of numbers or categories, for a linear model in place of a table of states",
+        {"nargs": "+", "action": "extend", "metavar": "NAME"},
+    ),
     "horizon": ("count only this many steps towards the value", {"type": int}),
     "confounding": (
         "also allow for a hidden cause that changes an action's odds by up to this factor",
@@ -37,12 +42,17 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         {"action": argparse.BooleanOptionalAction, "default": True},
     ),
     "columns": (
-        "the log's own column names, as in episode=patient state=x,y",
+        "the log's own column names, as in episode=patient state=x,y. The state may have "
+        "parts such as bin(age,40,60), quantiles(age,4), previous(action) and step()",
         {"nargs": "+", "action": "extend", "default": [], "metavar": "ROLE=NAME"},
     ),
     "ends": (
         "how an episode ended if its last row has no flag",
         {"choices": ["terminated", "truncated"]},
+    ),
+    "missing": (
+        "whether a missing value or a gap is an error, or cuts its episode off (default: error)",
+        {"choices": ["error", "cut"], "default": "error"},
     ),
     "decimal": ("the decimal mark, if ambiguous", {"choices": [".", ","], "metavar": "MARK"}),
     "encoding": ("of text files that are not UTF-8, such as cp1252", {}),
@@ -52,9 +62,14 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
 def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `jaxoff evaluate`."""
     add = parser.add_argument
-    add("--policy", required=True, action="append", metavar="FILE",
-        help="a table with the columns state, action and optionally probability; repeat the "
-        "option to compare several")  # fmt: skip
+    add("--policy", action="append", default=[], metavar="FILE",
+        help="a table with the columns state, action and optionally probability, or with "
+        "--features a rule; repeat the option to compare several (default: the logged "
+        "behavior)")  # fmt: skip
+    add("--always", action="append", default=[], metavar="ACTION",
+        help="the policy that takes this action in every state; likewise")  # fmt: skip
+    add("--share", type=float, metavar="P",
+        help="act as logged, but leave this share of the decisions to the policy")  # fmt: skip
     add("--baseline", metavar="FILE", help="the policy to compare with (default: the logged one)")
     add("--estimator", default="sample_mean", choices=ESTIMATORS, metavar="NAME",
         help=f"one of {', '.join(ESTIMATORS)} (default: %(default)s)")  # fmt: skip
@@ -70,13 +85,20 @@ def add_evaluate_arguments(parser: argparse.ArgumentParser) -> None:
 def run_evaluate(args: argparse.Namespace) -> "jo.Report | jo.Comparison":
     """Evaluate the policy, or compare the policies."""
     options = keywords(args, "unseen", "curve", "bootstrap", "seed")
-    paths = list(dict.fromkeys(args.policy + ([args.baseline] if args.baseline else [])))
-    check_csv(args, *paths)
+    check_csv(args, *args.policy, args.baseline)
     options["estimator"] = getattr(jo.estimators, args.estimator)
-    if len(paths) == 1:
-        return jo.evaluate(args.log, paths[0], **options)
+    policies: dict[str, Any] = {path: path for path in args.policy}
+    policies |= {f"always {x}": jo.logs.always(_label(args, "action", x)) for x in args.always}
+    if not policies and (args.baseline or args.share is not None):
+        raise ValueError("--baseline and --share need a policy: give --policy or --always")
+    if args.share is not None:
+        policies = {name: jo.logs.shift(x, args.share) for name, x in policies.items()}
+    if args.baseline:
+        policies[args.baseline] = args.baseline
+    if len(policies) < 2:
+        return jo.evaluate(args.log, *policies.values(), **options)
     baseline = {"baseline": args.baseline} if args.baseline else {}
-    return jo.compare(args.log, {path: path for path in paths}, **baseline, **options)
+    return jo.compare(args.log, policies, **baseline, **options)
 
 
 def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
@@ -85,6 +107,9 @@ def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
     add("--csv", metavar="FILE",
         help="if the policy is recommended, write it to this table, which evaluate "
         "--follow-logged reads")  # fmt: skip
+    add("--save", metavar="FILE",
+        help="the same, but with --features it writes the rule, as JSON")  # fmt: skip
+    add("--depth", type=int, default=3, help="the most conditions in a rule's case (default: 3)")
     add("--allowed", metavar="FILE",
         help="a table of states and actions; in its states, no other action is taken")  # fmt: skip
     add("--seed", type=int, default=0, help="draws the splits (default: %(default)s)")
@@ -95,13 +120,17 @@ def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
 def run_improve(args: argparse.Namespace) -> "jo.Improvement":
     """Propose and test a policy."""
     check_csv(args, args.allowed)
-    return jo.improve(args.log, **keywords(args, "allowed", "deterministic", "seed"))
+    if args.features and (args.csv or not (args.save or ".json").lower().endswith(".json")):
+        raise ValueError("with --features the policy is a rule; write it with --save FILE.json")
+    return jo.improve(args.log, **keywords(args, "allowed", "deterministic", "depth", "seed"))
 
 
 def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the options of `jaxoff plan`."""
     add = parser.add_argument
-    add("--policy", required=True, metavar="FILE", help="the policy that is to be evaluated")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--policy", metavar="FILE", help="the policy to evaluate (default: the logged behavior)")
+    either("--always", metavar="ACTION", help="the policy that takes this action in every state")
     add("--width", type=float, required=True, help="of the wanted interval, from end to end")
     add("--step-limit", type=int, metavar="N",
         help="cut new episodes after N steps (default: as the log's were)")  # fmt: skip
@@ -111,19 +140,22 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most return that a new episode may earn less than the policy's")  # fmt: skip
     add("--behavior", metavar="FILE", help="the present logging policy (default: estimated)")
     add("--csv", metavar="FILE", help="also write the planned behavior to this policy table")
-    add_shared(parser, without=("independent", "confounding"))
+    add_shared(parser, without=("independent", "confounding", "features"))
 
 
 def run_plan(args: argparse.Namespace) -> "jo.Plan":
     """Make the plan."""
     check_csv(args, args.policy, args.behavior)
     options = keywords(args, "width", "step_limit", "exploration", "max_loss", "behavior")
-    return jo.plan(args.log, args.policy, **options)
+    policy = (
+        args.policy if args.always is None else jo.logs.always(_label(args, "action", args.always))
+    )
+    return jo.plan(args.log, policy, **options)
 
 
 def add_shared(parser: argparse.ArgumentParser, *, without: tuple[str, ...] = ()) -> None:
     """Declare the log, and the options that say how to read and evaluate it."""
-    log = "a CSV or Parquet file with the columns episode, state, action and reward"
+    log = "a table with the columns episode, state, action and reward, or a folder of them"
     parser.add_argument("log", help=log)
     group = parser.add_argument_group("reading and evaluating the log")
     for name, (text, settings) in _SHARED.items():
@@ -135,26 +167,52 @@ def keywords(args: argparse.Namespace, *own: str) -> dict[str, Any]:
     """Return the shared options and a subcommand's `own` as keyword arguments for its workflow."""
     names = [*(name.replace("-", "_") for name in _SHARED), *own]
     options = {name: getattr(args, name) for name in names if name in args}
-    pairs = (pair for text in args.columns for pair in re.split(r",(?=\w+=)", text))
-    return options | {"columns": dict(map(_column, pairs)) or None}
+    initial = args.initial and _label(args, "state", args.initial)
+    if options.get("features"):
+        options["features"] = [name for text in args.features for name in _split(text)]
+    return options | {"columns": _columns(args) or None, "initial": initial}
+
+
+def _columns(args: argparse.Namespace) -> dict[str, list[str]]:
+    return dict(_column(x) for text in args.columns for x in re.split(r",(?=\w+=)", text))
+
+
+def _label(args: argparse.Namespace, role: str, text: str) -> str | tuple[str, ...]:
+    """Read a state or an action. If it has several columns, commas separate their values."""
+    return tuple(_split(text)) if len(_columns(args).get(role, ())) > 1 else text
 
 
 def check_csv(args: argparse.Namespace, *others: str | None) -> None:
-    """Refuse a `--csv` that cannot be written, or that names the log or another input."""
-    if args.csv:
-        protect_inputs("--csv", args.csv, args.log, *others)
-        check_writable(args.csv)
+    """Refuse an output that cannot be written, or that names the log or another input."""
+    for option in ("csv", "save"):
+        if path := getattr(args, option, None):
+            protect_inputs(f"--{option}", path, args.log, *others)
+            check_writable(path)
 
 
 def protect_inputs(option: str, output: str, *inputs: str | None) -> None:
-    """Refuse an output that is an input file, by whatever name."""
-    for name in filter(None, inputs):
-        if os.path.isfile(output) and same_file(output, os.path.expanduser(name)):
-            raise ValueError(f"{option} {output} would overwrite the input {name}")
+    """Refuse an output that is an input file, or one in an input folder, by whatever name."""
+    from jaxoff.logs.tables.files import list_files, with_sheet
+
+    for name in filter(None, inputs) if os.path.isfile(output) else ():
+        with contextlib.suppress(FileNotFoundError):  # Reading will say so.
+            if any(same_file(output, x) for x in list_files(with_sheet(name)[0])[1]):
+                raise ValueError(f"{option} {output} would overwrite the input {name}")
 
 
 def _column(text: str) -> tuple[str, list[str]]:
     role, equals, names = text.partition("=")
     if not equals:
         raise ValueError(f"--columns takes ROLE=NAME, as in episode=patient; got {text!r}")
-    return role, names.split(",") if names else []
+    return role, _split(names) if names else []
+
+
+def _split(names: str) -> list[str]:
+    """Split at the commas that are outside brackets, since bin(age,40,60) is one name."""
+    found: list[str] = []
+    for piece in names.split(","):
+        if found and sum(map(found[-1].count, "([")) > sum(map(found[-1].count, ")]")):
+            found[-1] += f",{piece}"
+        else:
+            found.append(piece)
+    return found

@@ -12,7 +12,7 @@ from jaxoff.logs import narrowing
 from jaxoff.logs.labelled import action_label
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
-from jaxoff.logs.policies import Policy, from_source, placed, read_policies, resolved
+from jaxoff.logs.policies import Policy, check_form, from_source, placed, read_policies, resolved
 from jaxoff.logs.reading import read_log
 from jaxoff.logs.rules import Rows, parts_of
 from jaxoff.logs.tables.sources import is_table
@@ -26,7 +26,6 @@ class Inputs(NamedTuple):
     behavior: Policy | None
     reward: Float[np.ndarray, "S A"] | None
     initial: Float[np.ndarray, " S"] | None
-    whole: Log  # The log before it was narrowed.
 
 
 def read_inputs(
@@ -46,8 +45,7 @@ def read_inputs(
     starts, text = read_starts(initial), {x: reading.get(x) for x in ("decimal", "encoding")}
     log = read_log(source, ["state", *["reward"] * (reward is None)], **reading)
     supplied = [*policies, *[behavior] * (behavior is not None)]
-    log, targets = read_policies(log.extended(starts) if starts else log, supplied, **text)
-    whole = log
+    log, targets = read_policies(with_starts(log, starts), supplied, **text)
     if narrow:  # A given reward belongs to a single action.
         log, targets = narrowing.narrowed(log, targets, merge=reward is None)
     else:
@@ -55,7 +53,7 @@ def read_inputs(
     logger = None if behavior is None else targets.pop()
     if reward is not None:
         log, reward = _with_rewards(log, reward, targets)
-    return Inputs(log, targets, logger, reward, place_starts(log, starts), whole)
+    return Inputs(log, targets, logger, reward, place_starts(log, starts))
 
 
 def read_starts(initial: Any) -> dict[Label, float]:
@@ -71,6 +69,12 @@ def read_starts(initial: Any) -> dict[Label, float]:
     checked = checks.numeric("initial", law, (len(labels),))
     checked, _ = checks.distributions("initial", checked, np.dtype(np.float64))
     return {label: p for label, p in zip(labels, checked.tolist(), strict=True) if p > 0}
+
+
+def with_starts(log: Log, starts: Mapping[Label, float]) -> Log:
+    """Return the log with the states that `read_starts` found."""
+    check_form(log, "initial", "state", list(starts))
+    return log.extended(starts) if starts else log
 
 
 def place_starts(log: Log, starts: Mapping[Label, float]) -> Float[np.ndarray, " S"] | None:
@@ -149,14 +153,6 @@ def _table(log: Log, reward: Any) -> Float[np.ndarray, "S A"]:
     return table
 
 
-def read_allowed(
-    log: Log, allowed: Any, *, decimal: str | None = None, encoding: str | None = None
-) -> tuple[Log, Bool[np.ndarray, "S A"]]:
-    """Return the log, extended by the labels named, and the mask."""
-    log, listed = list_allowed(log, allowed, decimal=decimal, encoding=encoding)
-    return log, allowed_mask(log, listed)
-
-
 def list_allowed(
     log: Log, allowed: Any, *, decimal: str | None = None, encoding: str | None = None
 ) -> tuple[Log, Policy]:
@@ -184,5 +180,5 @@ def list_allowed(
 
 
 def allowed_mask(log: Log, listed: Policy) -> Bool[np.ndarray, "S A"]:
-    """Mark the pairs that what `read_allowed` returns allows."""
+    """Mark the allowed pairs, given what `list_allowed` returns."""
     return ((listed.probabilities > 0) | listed.omitted[:, None]) & log.episodes.available

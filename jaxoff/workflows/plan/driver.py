@@ -1,5 +1,6 @@
 """Plans what data to collect next."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -9,9 +10,11 @@ import numpy as np
 from jaxoff.data import checks
 from jaxoff.data.checks import uniform
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.logs.assembly import Ends
-from jaxoff.logs.labelled import labelled_policy, largest_pairs
-from jaxoff.logs.reading import Columns
+from jaxoff.logs import narrowing
+from jaxoff.logs.labelled import Slots, labelled_policy, largest_pairs
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
+from jaxoff.logs.rules import Shift
 from jaxoff.planning.forecast import MAX_EPISODES
 from jaxoff.planning.search import Candidate, Limits, read_limits, search
 from jaxoff.planning.variance import INFEASIBLE
@@ -26,7 +29,7 @@ _TRUST_STEPS = 30
 
 def plan(
     log: Any,
-    policy: Any,
+    policy: Any = None,
     discount: float | None = None,
     confidence: float = 0.95,
     reward_range: Range = None,
@@ -43,6 +46,7 @@ def plan(
     follow_logged: bool = False,
     columns: Columns | None = None,
     ends: Ends = None,
+    missing: Missing = "error",
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Plan:
@@ -58,7 +62,7 @@ def plan(
 
     Args:
         log: A pilot log, as in `evaluate`, whose data counts. Or an `MDP`, with no data in hand.
-        policy: The target, as in `evaluate`; for a model, an array.
+        policy: The target, as in `evaluate`, but not a `shift`; for a model, an array.
         discount: As in `evaluate`. A model has its own by default.
         width: The wanted length of the interval, from end to end.
         step_limit: New episodes run until they terminate or have this many steps. By default
@@ -76,18 +80,34 @@ def plan(
     """
     if isinstance(log, MDP):
         check_model(log)
+        if policy is None or callable(policy) or missing != "error":
+            raise TypeError("a model has no rows; give [S, A] probabilities or [S] actions alone")
         discount = float(log.discount) if discount is None else discount
+    if any(isinstance(x, Shift) for x in (policy, behavior)):
+        raise ValueError(
+            "a shift acts partly as logged, which the planned logging would change; give the "
+            "whole policy"
+        )
+    follow_logged = bool(follow_logged) or policy is None
     options = Options(
         discount, confidence, reward_range, return_range,
-        horizon=horizon, reward=reward, initial=initial, follow_logged=bool(follow_logged),
-        columns=columns, ends=ends, decimal=decimal, encoding=encoding,
+        horizon=horizon, reward=reward, initial=initial, follow_logged=follow_logged,
+        columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
+        narrow=not np.any(exploration),
     ).checked()  # fmt: skip
     width = float(checks.scalar("width", width, 0, math.inf, "()"))
     goal = Goal(width, checks.limit("step_limit", step_limit), options)
     with workflow_settings():
         start = from_model if isinstance(log, MDP) else from_log
         source = start(log, policy, behavior, goal)
+        if _slots(source) is not None and behavior is None:
+            # Its estimate would borrow from other states, whose slots hold other actions.
+            source = dataclasses.replace(source, logged=None)
         return _planned(source, goal, _limits(source, exploration, max_loss))
+
+
+def _slots(source: Source) -> Slots:
+    return None if source.pilot is None else source.pilot.slots
 
 
 def _limits(source: Source, exploration: float, max_loss: float | None) -> Limits:
@@ -116,6 +136,8 @@ def _searched(source: Source, limits: Limits) -> tuple[Candidate, dict[str, Opti
     target, even, logged = (jax.tree.map(lambda x, i=i: x[i], measured) for i in range(3))
     present = {} if source.logged is None else {"logged": logged}
     candidates = {"planned": best, **present, "uniform": even, "target": target}
+    if _slots(source) is not None:  # A state's slots are not all the actions.
+        del candidates["uniform"]
     return best, {name: _option(source, x, target) for name, x in candidates.items()}
 
 
@@ -127,11 +149,12 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
             f"for a wider interval or, if the policy needs more than {source.step_limit:,} steps "
             "to reach its pairs, raise step_limit (--step-limit)"
         )
+    pilot, table = source.pilot, (best.behavior * source.listed[:, None])[: len(source.states)]
     return Plan(
         episodes=episodes,
-        behavior=labelled_policy(
-            source.states, source.actions, best.behavior * source.listed[:, None]
-        ),
+        behavior=narrowing.unmerged(table, pilot)
+        if pilot
+        else labelled_policy(source.states, source.actions, table),
         options=options,
         lacking=_lacking(source, episodes * best.visits) if episodes else (),
         width=goal.width,
@@ -141,25 +164,32 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
         discount=float(source.mdp.discount),
         step_limit=source.step_limit,
         num_episodes=source.num_episodes,
-        probabilities=best.behavior[: len(source.states)],
-        pilot=source.pilot,
+        probabilities=narrowing.widened(
+            best.behavior[: len(source.states)], _slots(source), len(source.actions)
+        ),
+        pilot=pilot and (pilot.whole or pilot),
     )
 
 
 def _option(source: Source, candidate: Candidate, target: Candidate) -> Option:
-    loss, present = float(target.earned - candidate.earned), source.present_width
-    if present is not None and present <= source.forecast.wanted:
-        return Option(0, 0, loss)
+    loss = (
+        float(target.earned - candidate.earned),
+        source.error(target.occupancy - candidate.occupancy),
+    )
+    if source.present_width is not None and source.present_width <= source.forecast.wanted:
+        return Option(0, 0, *loss)
     if not candidate.log_cost < math.log(MAX_EPISODES):
-        return Option(None, None, loss)
+        return Option(None, None, *loss)
     episodes = max(math.ceil(math.exp(candidate.log_cost)), 1)
-    return Option(episodes, round(episodes * float(candidate.visits.sum())), loss)
+    return Option(episodes, round(episodes * float(candidate.visits.sum())), *loss)
 
 
 def _lacking(source: Source, new: np.ndarray) -> tuple[LackingPair, ...]:
     shares, held = source.forecast.shares(), source.forecast.held
     return tuple(
         LackingPair(*labels, int(held[pair]), round(held[pair] + new[pair]), share)
-        for labels, pair, share in largest_pairs(source.states, source.actions, shares)
+        for labels, pair, share in largest_pairs(
+            source.states, source.actions, shares, _slots(source)
+        )
         if share > 1e-9
     )
