@@ -10,7 +10,7 @@ METHODS = {
     "basic RL": jo.methods.baseline_bootstrapping(0),  # No pair is held to the baseline.
     "Pi_b-SPIBB": jo.methods.baseline_bootstrapping(10),
     "Pi_<=b-SPIBB": jo.methods.baseline_bootstrapping(10, at_most=True),
-    "Soft-SPIBB": jo.methods.soft_baseline_bootstrapping(2, confidence=0),
+    "Soft-SPIBB": jo.methods.soft_baseline_bootstrapping(1),
 }
 
 

@@ -102,7 +102,7 @@ def soft_baseline_bootstrapping(
     reward: ArrayLike = None,
     initial: ArrayLike = None,
     *,
-    budget: ArrayLike = 2,
+    budget: ArrayLike = 1,
     confidence: ArrayLike = 0.95,
     behavior: ArrayLike = None,
     unseen: Unseen = "pooled",

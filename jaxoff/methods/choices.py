@@ -114,7 +114,7 @@ def baseline_bootstrapping(
 
 @functools.lru_cache(maxsize=64)
 def soft_baseline_bootstrapping(
-    budget: float = 2, *, confidence: float = 0.95, known_behavior: bool = True
+    budget: float = 1, *, confidence: float = 0.95, known_behavior: bool = True
 ) -> Method:
     """Choose by `jo.decisions.soft_baseline_bootstrapping`, as `baseline_bootstrapping` does.
 

@@ -70,10 +70,9 @@ def study_error(
         loss: A function of an estimate and its truth, to average instead of their squared gap.
         capacity: Room for a dataset's steps, if the method reads episodes; see `sample_episodes`.
 
-    >>> def error(sigma):
-    ...     return jo.study_error(jax.random.key(0), jo.envs.figure_one(sigma), [0, 0], [0, 0], 10)
-    >>> bool(jax.grad(error)(0.5) < 0)  # Shorter episodes are easier to evaluate.
-    True
+    >>> problem = jax.random.key(0), jo.envs.figure_one(0.5), [0, 0], [0, 0]
+    >>> print(f"{jo.study_error(*problem, num_episodes=20):.1f}")  # The variance 2, over 20.
+    0.1
     """
     bits.check_key(key)
     check_model(mdp)

@@ -71,16 +71,16 @@ def test_the_gradient_is_the_slope_of_a_study(x64, options):
         return jo.study_error(key, *problem(x), 4, 5000, **options)
 
     def studied(x):
-        result = jo.study(KEY, *problem(x), 4, 60_000, **options)
+        result = jo.study(KEY, *problem(x), 4, 150_000, **options)
         return np.array([result.rmse**2, 2 * result.rmse * result.rmse_stderr])
 
     x, slope = np.array([0.4, 0.7, 0.5]), jax.jit(jax.grad(error))
     found = np.array([slope(x, key) for key in keys(16)])
-    for index, step in enumerate(0.08 * np.eye(3)):
+    for index, step in enumerate(0.03 * np.eye(3)):
         up, down = studied(x + step), studied(x - step)
-        noise = np.hypot(found[:, index].std() / 4, np.hypot(up[1], down[1]) / 0.16)
-        expected = (up[0] - down[0]) / 0.16
-        assert abs(found[:, index].mean() - expected) < 4 * noise + 0.05 * abs(expected)
+        noise = np.hypot(found[:, index].std() / 4, np.hypot(up[1], down[1]) / 0.06)
+        expected = (up[0] - down[0]) / 0.06
+        assert abs(found[:, index].mean() - expected) < 4 * noise + 0.03 * abs(expected)
         assert noise < 0.15 * np.abs(found.mean(axis=0)).max()
 
 
