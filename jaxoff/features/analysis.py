@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data.episodes import cluster_of, cut_off
-from jaxoff.features import prior
 from jaxoff.features.model import Model, fit, learn
 from jaxoff.features.sample import Sample, in_blocks
 from jaxoff.features.support import unsupported
@@ -153,7 +152,15 @@ class LinearAnalysis:
 
 def analyse(sample: Sample, stated: Float[np.ndarray, " 2"], seed: int) -> LinearAnalysis:
     """Choose a basis, estimate each policy's value on it, and find each cluster's influence."""
-    x, model = sample.episodes, fit(sample, learn(sample, seed))
+    model = fit(sample, learn(sample, seed))
+    return analyse_model(model, unsupported(sample, model.basis, seed), stated)
+
+
+def analyse_model(
+    model: Model, lacking: Bool[np.ndarray, "S A"], stated: Float[np.ndarray, " 2"]
+) -> LinearAnalysis:
+    """Do the rest of that for a fitted model, given the pairs that lie beyond the log."""
+    sample, x = model.sample, model.sample.episodes
     values, started = np.array([y.value for y in model.solutions]), x.initial_state >= 0
     with np.errstate(all="ignore"):  # A policy without a value gets NaN.
         terms, starts = _terms(model), np.zeros((len(values), x.num_episodes))
@@ -167,7 +174,7 @@ def analyse(sample: Sample, stated: Float[np.ndarray, " 2"], seed: int) -> Linea
         sums = (sums - sums.mean(axis=1, keepdims=True)) * np.sqrt(
             corrections.bessel(np.float64(sums.shape[1]))
         )
-        lacking, arrivals = unsupported(sample, model.basis, seed), _arrivals(sample, terms)
+        arrivals = _arrivals(sample, terms)
         moves = np.nan_to_num(
             values[None] - [model.within(y) for y in model.basis.smaller], nan=np.inf
         )
@@ -180,10 +187,7 @@ def analyse(sample: Sample, stated: Float[np.ndarray, " 2"], seed: int) -> Linea
 
 def _terms(model: Model) -> Terms:
     sample, x, discount = model.sample, model.sample.episodes, np.float64(model.sample.discount)
-    size = len(model.basis.groups)
-    posterior = prior.inverse(model.moments[0].gram + model.ridge).reshape(
-        2 * (x.num_actions, size)
-    )
+    posterior = model.posterior
     stage = np.minimum(sample.step, (sample.horizon or 1) - 1)
 
     def of(steps: np.ndarray) -> np.ndarray:

@@ -39,6 +39,12 @@ class Model:
     solutions: Sequence[Solution]
     noise: Float[np.ndarray, " M"]
 
+    @functools.cached_property
+    def posterior(self) -> Float[np.ndarray, "A K A K"]:
+        """The covariance of one regression's coefficients, in units of the noise's variance."""
+        shape = self.sample.episodes.num_actions, len(self.basis.groups)
+        return prior.inverse(self.moments[0].gram + self.ridge).reshape(2 * shape)
+
     def within(self, kept: Bool[np.ndarray, " K"]) -> Float[np.ndarray, " M"]:
         """Return each policy's estimate on only some of the basis functions."""
         index = np.flatnonzero(np.tile(kept, self.sample.episodes.num_actions))

@@ -94,7 +94,7 @@ def _proposed(
     steps = sample.shuffled(MAX_ROWS, options.seed)
     asked, answers = linear.questions({name: x.at(steps) for name, x in columns.items()})
 
-    def rule_of(tree: list[Leaf]) -> Rule:
+    def rule_of(tree: tuple[Leaf, ...]) -> Rule:
         acting = (x for x in tree if x.option >= 0)
         return Rule(
             tuple(
@@ -102,7 +102,7 @@ def _proposed(
             )
         )
 
-    def policy_of(tree: list[Leaf]) -> np.ndarray:
+    def policy_of(tree: tuple[Leaf, ...]) -> np.ndarray:
         return read_choices(found, [rule_of(tree)])[1][0].probabilities
 
     return rule_of(
