@@ -11,6 +11,10 @@ if os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] == "1" and version("jaxlib").sta
     flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", flags)
 os.environ["MPLBACKEND"] = "agg"
+# Commands that the tests start must not write to the user's cache.
+os.environ.setdefault(
+    "JAX_ENABLE_COMPILATION_CACHE", str("JAX_COMPILATION_CACHE_DIR" in os.environ)
+)
 
 import jax
 import numpy as np

@@ -2,7 +2,7 @@
 
 import sys
 
-from jaxoff.cli.main import main
+from jaxoff.cli.main import command
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(command())

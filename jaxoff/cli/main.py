@@ -1,6 +1,7 @@
 """The entry point. Subcommands import JAX only when they run, so that `--help` is quick."""
 
 import argparse
+import gc
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from jaxoff.cli import log_commands, study
+from jaxoff.cli import log_commands, process, study
 from jaxoff.runtime.interrupts import interruptible
 from jaxoff.workflows.shared.files import STDOUT, same_file
 
@@ -57,6 +58,14 @@ def make_parser() -> argparse.ArgumentParser:
         command.add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser
+
+
+def command() -> int:
+    """Run the command as a process of its own."""
+    process.prepare()
+    status = main()
+    gc.freeze()  # Python would otherwise walk every object again as it exits.
+    return status
 
 
 def main(argv: Sequence[str] | None = None) -> int:
