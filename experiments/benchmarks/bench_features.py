@@ -5,13 +5,16 @@ as a category, and as many rounds as leave 1% of the discounted episodes unfinis
 interval and no gain. Errors are root mean squares, over the logs that are timed.
 """
 
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
 import jaxoff as jo
+from experiments.benchmarks.apart import measured
 from experiments.benchmarks.timing import Row
-from experiments.features.problems import REPORT, Problem
+from experiments.features.problems import REPORT, Problem, cohort
 
 LOGS = 4
 
@@ -47,7 +50,18 @@ def _timed(method, problem, log):
     return method(problem, log), time.perf_counter() - start
 
 
+def _from_file(path: Path) -> float:
+    problem = cohort(20, 0)
+    return jo.evaluate(path, problem.rule, 1, features=problem.features).value
+
+
 def rows():
+    import polars as pl
+
+    with tempfile.TemporaryDirectory() as folder:
+        table = pl.DataFrame(cohort(20, 155_000).log(0))
+        table.write_parquet(path := Path(folder) / "log.parquet")
+        yield measured(f"Features: {len(table):,} Parquet rows of 20", _from_file, path)
     for name, make in REPORT.items():
         problem = make()
         truth, logs = problem.truth(problem.target, 100_000)[0], map(problem.log, range(LOGS))

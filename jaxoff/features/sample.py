@@ -2,8 +2,9 @@
 
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from jaxtyping import Float, Int
@@ -15,6 +16,7 @@ from jaxoff.runtime import divide, in_parallel, num_cores
 
 T = TypeVar("T")
 BLOCK = 4096
+_LIMITING = threading.Lock()  # Each limit must be undone before another notes what to restore.
 Inputs = Callable[[Int[np.ndarray, " B"]], Float[np.ndarray, "B F"]]
 
 
@@ -127,4 +129,14 @@ def in_blocks(function: Callable[[np.ndarray], T], index: Int[np.ndarray, " U"])
     """Apply a function to blocks of indices on every core, with few results alive at a time."""
     blocks = np.array_split(index, max(-(-len(index) // BLOCK), 1))
     for first in range(0, len(blocks), 4 * num_cores()):
-        yield from in_parallel(function, blocks[first : first + 4 * num_cores()])
+        # The blocks fill the cores already, and BLAS's own threads would only get in their way.
+        with _LIMITING, _libraries().limit(limits=1, user_api="blas"):
+            results = in_parallel(function, blocks[first : first + 4 * num_cores()])
+        yield from results
+
+
+@functools.cache
+def _libraries() -> Any:
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()

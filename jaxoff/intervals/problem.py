@@ -75,6 +75,10 @@ class Target(NamedTuple):
         xp = namespace(self, counts)
         return xp.where(self.logged[:, None], frequencies(counts), self.probabilities)
 
+    def own_share(self, counts: Counts) -> Float[Array, "S A"]:
+        """Return the share of each pair's uses that the policy chooses, and not the logger."""
+        return namespace(self).where(self.logged[:, None], 0, 1 + 0 * self.probabilities)
+
 
 @pytree
 class Problem:

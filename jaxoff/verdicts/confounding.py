@@ -134,8 +134,8 @@ def extreme(found: Outcomes, problem: Problem, fit: Fit, strength: ArrayLike, si
 
 
 def _unlogged_share(counts: Counts, fit: Fit) -> Float[Array, "S A"]:
-    """Return 1 - b, or 0 where the policy acts as the logger does, which is what the log shows."""
-    return (1 - frequencies(counts)) * ~fit.target.logged[:, None]
+    """Return 1 - b, for the uses that the policy chooses. What the logger does, the log shows."""
+    return (1 - frequencies(counts)) * fit.target.own_share(counts)
 
 
 @kernel()

@@ -115,3 +115,12 @@ def test_improve_recommends_only_a_gain_that_survives_the_confounding():
     weak, true = (jo.improve(unweighted(sick()), confounding=x) for x in (1.2, 4))
     assert (weak.recommended, true.recommended) == (True, False)
     assert true.report.confounded_gain[0] < -0.05
+
+
+def test_a_shift_is_confounded_only_in_the_decisions_that_it_takes():
+    log = unweighted(sick(odds=1))
+    whole, part = (
+        jo.evaluate(log, jo.logs.shift({0: 1}, share), confounding=3) for share in (1, 0.2)
+    )
+    reach = [x.gain.interval[0] - x.confounded_gain[0] for x in (whole, part)]
+    assert reach[1] == pytest.approx(0.2 * reach[0], rel=0.1)

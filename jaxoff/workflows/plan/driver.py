@@ -164,9 +164,8 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
         discount=float(source.mdp.discount),
         step_limit=source.step_limit,
         num_episodes=source.num_episodes,
-        probabilities=narrowing.widened(
-            best.behavior[: len(source.states)], _slots(source), len(source.actions)
-        ),
+        table=best.behavior[: len(source.states)],
+        slots=_slots(source),
         pilot=pilot and (pilot.whole or pilot),
     )
 

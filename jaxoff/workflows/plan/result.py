@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from jaxtyping import Float
 
-from jaxoff.logs.labelled import policy_rows
+from jaxoff.logs.labelled import Slots, policy_rows
 from jaxoff.logs.labels import Label
 from jaxoff.logs.log import Log
+from jaxoff.logs.narrowing import widened
 from jaxoff.workflows.shared.policy_table import Labelled, PolicyTable
 from jaxoff.workflows.shared.result import Section, discounting, quoted
 
@@ -69,7 +70,8 @@ class Plan(PolicyTable):
         discount: The discount, which is 0 for a one-step problem.
         step_limit: The most steps that a new episode is taken to have.
         num_episodes: The episodes in the pilot.
-        probabilities: `behavior` as an array, in the order of the sorted labels.
+        table: What `probabilities` is made from.
+        slots: The actions of its columns, if each state numbers its own.
         pilot: The pilot log, or None for a model.
     """
 
@@ -84,8 +86,15 @@ class Plan(PolicyTable):
     discount: float
     step_limit: int
     num_episodes: int
-    probabilities: Float[np.ndarray, "S A"] = dataclasses.field(repr=False)
+    table: Float[np.ndarray, "S K"] = dataclasses.field(repr=False)
+    slots: Slots = dataclasses.field(repr=False)
     pilot: Log | None = dataclasses.field(repr=False)
+
+    @property
+    def probabilities(self) -> Float[np.ndarray, "S A"]:
+        """`behavior` as an array, in the order of the sorted labels."""
+        log = self.pilot
+        return self.table if log is None else widened(self.table, self.slots, len(log.actions))
 
     def rows(self) -> list[dict[str, Any]]:
         """Return the planned behavior as a policy table."""

@@ -10,7 +10,7 @@ from jaxoff.data.counts import Counts, frequencies
 from jaxoff.data.episodes import Episodes, pairs
 from jaxoff.intervals.problem import Target
 from jaxoff.logs.entries import ROUNDING
-from jaxoff.runtime import Array
+from jaxoff.runtime import Array, divide
 from jaxoff.verdicts.verdict import Tests
 
 
@@ -32,6 +32,10 @@ class Shifted(_Parts, Target):  # type: ignore[misc]
     def policy(self, counts: Counts) -> Float[Array, "S A"]:
         """Return its probabilities, with the logged frequencies filled in."""
         return self.chosen + (1 - self.chosen.sum(axis=1, keepdims=True)) * frequencies(counts)
+
+    def own_share(self, counts: Counts) -> Float[Array, "S A"]:
+        """Return the share of each pair's uses that the policy chooses, and not the logger."""
+        return divide(self.chosen, self.policy(counts))
 
 
 def is_shifted(table: Float[np.ndarray, "S A"]) -> bool:
