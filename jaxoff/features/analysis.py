@@ -114,7 +114,10 @@ class LinearAnalysis:
             (signs[i] * model.noise[i] * model.solutions[i].weights.sum(axis=0) for i in used),
             0 * model.ridge[0],
         )
-        hidden = max(influence @ influence - sums @ sums, 0) + shrunk @ model.ridge @ shrunk
+        # A lone cluster cannot show how far its steps err together, so they all may.
+        alone = self.num_clusters == 1 and model.sample.episodes.cluster is not None
+        by_step = abs(influence).sum() ** 2 if alone else influence @ influence
+        hidden = max(by_step - sums @ sums, 0) + shrunk @ model.ridge @ shrunk
         error = sampling_error(sums, self.num_clusters, confidence, hidden)
         missed = corrections.typical_miss(self._missed(signs, confidence), error.margin)
         known = np.maximum(error.margin, missed) + self.bias(signs)
@@ -146,7 +149,9 @@ class LinearAnalysis:
         )
         mass, squares = (np.bincount(x.action, y, x.num_actions) for y in (weight, weight**2))
         effects = mass * corrections.missable(np.maximum(divide(mass**2, squares), 1), confidence)
-        moves = np.outer(effects, [errors.min(initial=0), errors.max(initial=0)])
+        paid = np.array([x.reward.min(), x.reward.max()])
+        surprises = np.append(errors, corrections.opened(paid, OUTWARD * np.inf) - paid)
+        moves = np.outer(effects, [surprises.min(), surprises.max()])
         return np.array([-moves.min(), moves.max()])
 
 

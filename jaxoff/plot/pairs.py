@@ -144,6 +144,8 @@ def _visits(data: Report | logs.Log | Counts) -> tuple[Float[np.ndarray, "S A"],
     if isinstance(data, Counts):
         check_counts(data)
         return np.asarray(data.visits, float), ()
+    if isinstance(data, Report) and data.features:
+        raise ValueError("a report on features has no table of pairs; read its `unseen` instead")
     visits = data.visits if isinstance(data, Report) else data.counts.visits
     return np.asarray(visits, float), (data.states, data.actions)
 

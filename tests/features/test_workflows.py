@@ -186,3 +186,10 @@ def test_quitting_adds_what_weighting_says_on_nhefs():
     )
     assert found.differences["quit"].value == pytest.approx(3.44, abs=0.4)
     assert np.ptp(found.differences["quit"].interval) < 2.6
+
+
+def test_rewards_that_never_vary_and_a_lone_cluster_are_not_taken_for_certainty():
+    log = decisions()
+    flat = jo.evaluate(log.assign(reward=1.0), TREAT, **ONE_STEP)
+    assert 1 - flat.interval[0] > 3 / log.action.sum()
+    assert np.ptp(jo.evaluate(log.assign(cluster=0), TREAT, **ONE_STEP).interval) > 2
