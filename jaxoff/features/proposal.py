@@ -37,7 +37,7 @@ def propose(
     """
     x, model = sample.episodes, fit(sample, learn(sample, seed))
     lacking, states = unsupported(sample, model.basis, seed), x.state[steps]
-    weight = (sample.discount or 1) ** sample.step[steps] * (
+    weight = (sample.discount or 1.0) ** sample.step[steps] * (
         sample.step[steps] < (sample.horizon or np.inf)
     )
     slopes = _slopes(model, model.solutions[0].values, steps, weight, lacking[states])
