@@ -7,7 +7,6 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data.episodes import cluster_of, cut_off
-from jaxoff.features import prior
 from jaxoff.features.model import Model, fit, learn
 from jaxoff.features.sample import Sample, in_blocks
 from jaxoff.features.support import unsupported
@@ -115,7 +114,10 @@ class LinearAnalysis:
             (signs[i] * model.noise[i] * model.solutions[i].weights.sum(axis=0) for i in used),
             0 * model.ridge[0],
         )
-        hidden = max(influence @ influence - sums @ sums, 0) + shrunk @ model.ridge @ shrunk
+        # A lone cluster cannot show how far its steps err together, so they all may.
+        alone = self.num_clusters == 1 and model.sample.episodes.cluster is not None
+        by_step = abs(influence).sum() ** 2 if alone else influence @ influence
+        hidden = max(by_step - sums @ sums, 0) + shrunk @ model.ridge @ shrunk
         error = sampling_error(sums, self.num_clusters, confidence, hidden)
         missed = corrections.typical_miss(self._missed(signs, confidence), error.margin)
         known = np.maximum(error.margin, missed) + self.bias(signs)
@@ -147,13 +149,23 @@ class LinearAnalysis:
         )
         mass, squares = (np.bincount(x.action, y, x.num_actions) for y in (weight, weight**2))
         effects = mass * corrections.missable(np.maximum(divide(mass**2, squares), 1), confidence)
-        moves = np.outer(effects, [errors.min(initial=0), errors.max(initial=0)])
+        paid = np.array([x.reward.min(), x.reward.max()])
+        surprises = np.append(errors, corrections.opened(paid, OUTWARD * np.inf) - paid)
+        moves = np.outer(effects, [surprises.min(), surprises.max()])
         return np.array([-moves.min(), moves.max()])
 
 
 def analyse(sample: Sample, stated: Float[np.ndarray, " 2"], seed: int) -> LinearAnalysis:
     """Choose a basis, estimate each policy's value on it, and find each cluster's influence."""
-    x, model = sample.episodes, fit(sample, learn(sample, seed))
+    model = fit(sample, learn(sample, seed))
+    return analyse_model(model, unsupported(sample, model.basis, seed), stated)
+
+
+def analyse_model(
+    model: Model, lacking: Bool[np.ndarray, "S A"], stated: Float[np.ndarray, " 2"]
+) -> LinearAnalysis:
+    """Do the rest of that for a fitted model, given the pairs that lie beyond the log."""
+    sample, x = model.sample, model.sample.episodes
     values, started = np.array([y.value for y in model.solutions]), x.initial_state >= 0
     with np.errstate(all="ignore"):  # A policy without a value gets NaN.
         terms, starts = _terms(model), np.zeros((len(values), x.num_episodes))
@@ -167,7 +179,7 @@ def analyse(sample: Sample, stated: Float[np.ndarray, " 2"], seed: int) -> Linea
         sums = (sums - sums.mean(axis=1, keepdims=True)) * np.sqrt(
             corrections.bessel(np.float64(sums.shape[1]))
         )
-        lacking, arrivals = unsupported(sample, model.basis, seed), _arrivals(sample, terms)
+        arrivals = _arrivals(sample, terms)
         moves = np.nan_to_num(
             values[None] - [model.within(y) for y in model.basis.smaller], nan=np.inf
         )
@@ -180,10 +192,7 @@ def analyse(sample: Sample, stated: Float[np.ndarray, " 2"], seed: int) -> Linea
 
 def _terms(model: Model) -> Terms:
     sample, x, discount = model.sample, model.sample.episodes, np.float64(model.sample.discount)
-    size = len(model.basis.groups)
-    posterior = prior.inverse(model.moments[0].gram + model.ridge).reshape(
-        2 * (x.num_actions, size)
-    )
+    posterior = model.posterior
     stage = np.minimum(sample.step, (sample.horizon or 1) - 1)
 
     def of(steps: np.ndarray) -> np.ndarray:
