@@ -14,6 +14,7 @@ from jaxoff.estimators.model import estimate
 from jaxoff.estimators.moments import informative_steps, sample_variances
 from jaxoff.estimators.unseen import Unseen
 from jaxoff.runtime import Array, ArrayLike, bisect, cast, divide, kernel, namespace, promoting
+from jaxoff.runtime.arrays import rounding
 from jaxoff.solvers.backup import lookahead, on_device
 
 SCALE = 0.01
@@ -80,7 +81,9 @@ def _bootstrapped(model: MDP, baseline: Array, free: Array, valid: Array, at_mos
         left = movable - jnp.where(ahead, room[:, None], 0).sum(axis=2)
         return kept + jnp.clip(left, 0, room), jnp.zeros_like(q[:, 0])
 
-    return iterate(model, _warm_start(model, baseline, respond), respond, slack=0).flagged(valid)
+    # The start decides ties. Stored studies of Pi_b-SPIBB resume only if it stays the baseline.
+    start = _warm_start(model, baseline, respond) if at_most else baseline
+    return iterate(model, start, respond, slack=0).flagged(valid)
 
 
 def _warm_start(model: MDP, baseline: Array, respond: Respond) -> Float[Array, "S A"]:
@@ -91,8 +94,10 @@ def _warm_start(model: MDP, baseline: Array, respond: Respond) -> Float[Array, "
         return (respond(q)[0] * q).sum(axis=1)
 
     values = jax.lax.fori_loop(0, _SWEEPS, sweep, jnp.zeros_like(model.initial))
-    # At discount 1 it might never end.
-    return jnp.where(model.discount < 1, respond(lookahead(model, values))[0], baseline)
+    q = lookahead(model, values)
+    best = respond(q)[0]
+    gains = ((best - baseline) * q).sum(axis=1, keepdims=True) > rounding(q).max()
+    return jnp.where(gains & (model.discount < 1), best, baseline)  # At 1 it might never end.
 
 
 @promoting
