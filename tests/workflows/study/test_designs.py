@@ -65,6 +65,7 @@ def test_a_sweep_is_its_cases_side_by_side_and_compiles_once():
     assert len(jo.plot.spread(result).get_yticklabels()) == 6
 
 
+@pytest.mark.slow
 def test_each_dataset_of_a_family_has_its_own_problem(x64):
     result = family()
     assert result.estimates.shape == (2, 2, 2, 2, 8)
@@ -81,11 +82,17 @@ def test_each_dataset_of_a_family_has_its_own_problem(x64):
     json.dumps(result.to_dict(), allow_nan=False)
 
 
-def test_a_stored_family_opens_whole_and_resumes(tmp_path):
-    path = shutil.copy(STORED / "study_v2.jsonl", tmp_path)
-    stored = jo.load_study(path)
+def test_a_stored_family_opens_whole():
+    stored = jo.load_study(STORED / "study_v2.jsonl")
     assert (stored.behaviors, stored.discounts) == (("own", "even"), (0.5, 0.9))
     assert stored.performances.shape == (2, 2, 2, 2, 6)
+    assert stored.performance[0, 0, :, 1] == pytest.approx([-0.31, 0.29], abs=0.005)
+
+
+@pytest.mark.slow
+def test_a_stored_family_resumes(tmp_path):
+    path = shutil.copy(STORED / "study_v2.jsonl", tmp_path)
+    stored = jo.load_study(path)
     with jax.default_device("cpu"):  # A CPU wrote the file, and a GPU draws other datasets.
         resumed, fresh = family(output=path), family()
     for name in ("estimates", "truth", "optimum", "baseline", "achieved"):
