@@ -8,11 +8,13 @@ import numpy as np
 from jaxtyping import Bool, Int, Shaped
 
 from jaxoff.logs.labels import Coded, Label, renumbered, to_array, unite, without
+from jaxoff.logs.roles import read_labels
 from jaxoff.logs.rows import RawRows
 from jaxoff.logs.tables.column import BLANKS, Column, ranks
 from jaxoff.logs.tables.table import Table
 
 MATRIX = "features"  # Under this name, a rule gets all the numeric columns side by side.
+_SAMPLE = 10_000
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -93,12 +95,21 @@ def read_names(features: Any) -> list[str]:
 
 
 def read_feature(column: Column) -> Feature:
-    """Read numbers if the column holds any, and otherwise categories."""
-    if column.holds_numbers():
-        return Feature(column.numbers(complete=False))
-    coded = column.labels(complete=False)
+    """Read numbers, or else categories. Text that is mostly numbers must be nothing else."""
+    if column.kind == "VARCHAR" and column.index in column.table.untyped:
+        sample = Column(column.table, column.index, _SAMPLE)
+        words = without(sample.labels(complete=False), BLANKS).codes >= 0
+        numeric = 2 * sample.quantities().count() > words.sum()
+    else:
+        numeric = column.holds_numbers()
+    return Feature(column.numbers(complete=False)) if numeric else Feature(*_levels(column))
+
+
+def _levels(column: Column) -> Coded:
     # "None" is as often a category, such as no medication, and then behaves like one anyway.
-    return Feature(*without(coded, BLANKS - {"None"}))
+    codes, labels = without(read_labels(column, "state"), BLANKS - {"None"})
+    levels, _, places = unite((), labels)
+    return Coded(renumbered(codes, places), levels)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -161,7 +172,7 @@ class RawFeatures:
 def _joined(now: Feature, column: Column) -> Feature:
     if now.levels is None:
         return Feature(np.append(now.values, column.numbers(complete=False)))
-    codes, labels = without(column.labels(complete=False), BLANKS - {"None"})
+    codes, labels = _levels(column)
     levels, own, theirs = unite(now.levels, labels)
     return Feature(np.append(renumbered(now.values, own), renumbered(codes, theirs)), levels)
 

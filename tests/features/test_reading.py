@@ -155,6 +155,22 @@ def test_bad_input_is_refused(change, options, message):
         jo.evaluate(clean().assign(**change), **usual | options, ends="truncated")
 
 
+def test_a_first_cell_does_not_decide_what_a_column_holds(tmp_path):
+    def read(**first):
+        table = clean().astype({"age": object})
+        table.loc[0, list(first)] = list(first.values())
+        table.to_csv(tmp_path / "log.csv", index=False)
+        return jo.logs.read(tmp_path / "log.csv", features=NAMES, ends="truncated").features
+
+    np.testing.assert_array_equal(
+        read(age="NaN").columns["age"].values[:2], [np.nan, clean().age[1]]
+    )
+    with pytest.raises(ValueError, match="'about 50' is not a finite number"):
+        read(age="about 50")
+    with pytest.raises(ValueError, match="'North' differs from 'north'"):
+        read(ward="North")
+
+
 def test_a_column_of_ids_is_no_category():
     table = clean(200).assign(ward=lambda x: "bed " + x.index.astype(str))
     with pytest.raises(ValueError, match="'ward' has 800 different values"):

@@ -86,7 +86,7 @@ def test_icu_sepsis_intervals_hold_the_truth(sepsis, limit):
     for name, truth in {"expert": 0.7818449, "uniform": 0.7800709, "optimal": 0.8751417}.items():
         assert holds(found[name], truth), name
     assert found["expert"].value == pytest.approx(0.782, abs=0.02)  # Cuts as ends give 0.69.
-    assert np.ptp(found["expert"].interval) < 0.2
+    assert np.ptp(found["expert"].interval) < 0.02
     assert found["uniform"].value > 0.7  # Unseen pairs scored 0 give 0.04.
     assert noted(found["uniform"], "cannot judge")
     assert not noted(found["expert"], "cannot judge")
