@@ -20,10 +20,17 @@ from .data.mdp import MDP as MDP
 from .data.tally import count as count
 from .derivatives.gradient import sensitivity as sensitivity
 from .estimators.model import estimate as estimate
+from .estimators.posterior import sample_model as sample_model
+from .logs.edges import read_model as read_model
 from .sampling.counts import sample_counts as sample_counts
 from .sampling.episodes import sample_episodes as sample_episodes
+from .solvers.average import LongRun as LongRun
+from .solvers.average import average_reward as average_reward
+from .solvers.average import long_run as long_run
 from .solvers.control import Solution as Solution
 from .solvers.control import solve as solve
+from .solvers.distribution import ReturnDistribution as ReturnDistribution
+from .solvers.distribution import return_distribution as return_distribution
 from .solvers.evaluation import Visits as Visits
 from .solvers.evaluation import action_values as action_values
 from .solvers.evaluation import occupancy as occupancy

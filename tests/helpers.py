@@ -64,3 +64,9 @@ def public_data(name):
     if not path.exists():
         pytest.skip(f"the public data file {name} is not beside this checkout")
     return path
+
+
+def thin_estimate():
+    """Return an estimate with pooled mass (state 1) and background mass (state 3)."""
+    steps = [(0, 0, 1, 1), (0, 0, 0, 2), (0, 1, 2, 3), (1, 0, -1, 0), (1, 0, 3, 2), (2, 1, 0, 0)]
+    return jo.estimate(jo.count(logged([(*step, "") for step in steps], 4, 2)), 0.8)

@@ -81,6 +81,20 @@ def dense(
     return Fields(layout, probability, pair_reward, extra, start, discount)
 
 
+def rewards(
+    layout: Layout, reward: Array, dtype: np.dtype
+) -> tuple[Float[Array, "S A"], Float[Array, "R K"] | None, Bool[Array, ""]]:
+    """Check [S, A] or [S, A, S] rewards, and return those of a layout's pairs and cells."""
+    paid = layout.available if reward.ndim == 2 else layout.available[..., None]
+    xp = namespace(layout, reward)
+    reward = cast(xp.where(paid, reward, 0), dtype)
+    valid = checks.finite("reward", reward)
+    if reward.ndim == 2:
+        return reward, None, valid
+    extra = xp.asarray(reward).reshape(paid.size, -1)[layout.cell_pair, layout.next_state]
+    return np.zeros(layout.available.shape, dtype), extra, valid
+
+
 def _dense_cells(
     transition: Float[Array, "S A S"],
     reward: Float[Array, "S A S"] | None,

@@ -184,6 +184,34 @@ class MDP:
         mdp = self.unshared()
         return mdp.layout.to_dense(mdp.probability)
 
+    @promoting
+    def replace(
+        self, *, discount: ArrayLike = None, reward: ArrayLike = None, initial: ArrayLike = None
+    ) -> "MDP":
+        """Return the model with another discount, reward or start, each as `from_dense` takes it.
+
+        They are checked, and may be traced. A new reward replaces the old one whole.
+
+        >>> print(jo.value(jo.envs.figure_one(0.5).replace(reward=[[3], [0]]), [0, 0]))
+        6.0
+        """
+        check_model(self)
+        mdp, dtype, valid = self, self.probability.dtype, self.discount >= 0
+        if reward is not None:
+            pairs = self.available.shape
+            reward = checks.numeric("reward", reward, pairs, (*pairs, self.num_states))
+            mdp = self.unshared() if reward.ndim == 3 else self
+            paid, extra, finite = construct.rewards(mdp.layout, reward, dtype)
+            mdp, valid = (
+                dataclasses.replace(mdp, pair_reward=paid, cell_reward=extra),
+                valid & finite,
+            )
+        if initial is not None:
+            start, proper = checks.start_law(initial, self.num_states, dtype)
+            mdp, valid = dataclasses.replace(mdp, initial=start), valid & proper
+        discount = checks.discount_factor(self.discount if discount is None else discount, valid)
+        return dataclasses.replace(mdp, discount=discount)
+
     def astype(self, dtype: type[np.floating]) -> "MDP":
         """Return a concrete model in another float width, its rows rescaled to sum to 1 in it."""
         mdp = jax.tree.map(

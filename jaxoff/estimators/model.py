@@ -52,7 +52,7 @@ def estimate(
     discount, reward, initial = read_known(counts, discount, reward, initial)
     checks.one_of("unseen", unseen, *RULES)
     # With x64 off, `jit` would wrap large concrete counts.
-    mdp, proper = _estimate(as_floats(counts), discount, reward, initial, unseen, estimator)
+    mdp, proper = fitted(as_floats(counts), discount, reward, initial, unseen, estimator)
     checks.require(proper, "the estimator's row for state {0}, action {1} is not a distribution")
     return mdp
 
@@ -93,7 +93,7 @@ def read_known(
 
 
 @kernel("unseen", "estimator")
-def _estimate(
+def fitted(
     counts: Counts,
     discount: Array,
     reward: Table | Float[Array, "S A"] | None,
@@ -101,10 +101,11 @@ def _estimate(
     unseen: Unseen,
     estimator: Estimator,
 ) -> tuple[MDP, Bool[Array, "S A"]]:
+    """Do what `estimate` does with checked inputs; also mark the rows that are distributions."""
     layout, dtype = counts.layout, counts.starts.dtype
     discount = discount.astype(dtype)
     by_outcome = isinstance(reward, OutcomeRewards) or (reward is not None and reward.ndim == 3)
-    means = _mean_rewards(counts, unseen) if reward is None or by_outcome else reward
+    means = mean_rewards(counts, unseen) if reward is None or by_outcome else reward
     initial = divide(counts.starts, counts.starts.sum()) if initial is None else initial
 
     given, steps = counts, PairSteps.of(counts)
@@ -128,7 +129,8 @@ def _estimate(
     return paying(mdp, given, reward) if by_outcome else mdp, proper
 
 
-def _mean_rewards(counts: Counts, unseen: Unseen) -> Float[Array, "S A"]:
+def mean_rewards(counts: Counts, unseen: Unseen) -> Float[Array, "S A"]:
+    """Return each pair's mean reward, or for one without data what the `unseen` rule gives."""
     total = counts.layout.per_pair(counts.cells.sum) + counts.stopped.sum + counts.censored.sum
     visits = counts.visits
     return mean_reward(total, visits, TABLE) if unseen == "pooled" else divide(total, visits)

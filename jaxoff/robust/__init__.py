@@ -3,8 +3,10 @@
 from jaxoff.robust.confidence import confidence_set
 from jaxoff.robust.interval_sets import interval_set
 from jaxoff.robust.iteration import Bound, evaluate, solve
+from jaxoff.robust.kl import kl_ball
 from jaxoff.robust.l1 import l1_ball
 from jaxoff.robust.sets import UncertaintySet
+from jaxoff.robust.weighted_l1 import weighted_l1_ball
 
 __all__ = [
     "Bound",
@@ -12,6 +14,8 @@ __all__ = [
     "confidence_set",
     "evaluate",
     "interval_set",
+    "kl_ball",
     "l1_ball",
     "solve",
+    "weighted_l1_ball",
 ]

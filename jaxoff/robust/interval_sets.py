@@ -1,20 +1,17 @@
 """The models whose transition probabilities lie between given bounds."""
 
-import dataclasses
-
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 
 from jaxoff.data import checks
-from jaxoff.data.layout import successor_values
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.robust.sets import Around, Memory, cheapest, nothing_filled, read_value_range
+from jaxoff.robust.sets import Memory, cheapest, flagged, nothing_filled, read_value_range
+from jaxoff.robust.support import OnSupport
 from jaxoff.runtime import Array, ArrayLike, cast, namespace, promoting, pytree
 
 
 @pytree
-class IntervalSet(Around):
+class IntervalSet(OnSupport):
     """The models whose transition probabilities lie in intervals. See `interval_set`.
 
     Attributes:
@@ -30,29 +27,12 @@ class IntervalSet(Around):
     def backup(
         self, values: Float[Array, " S"], memory: Memory, sign: int
     ) -> tuple[Float[Array, "S A"], Memory]:
-        mdp = self.mdp
-        cost = successor_values(mdp.layout, sign * self.discount * values)
-        if mdp.cell_reward is not None:
-            cost += sign * mdp.cell_reward
+        mdp, cost = self.mdp, self.cost(values, sign)
         placed, memory = cheapest(mdp.layout, cost, self.slack, self.free, memory)
         return mdp.pair_reward + sign * (mdp.layout.per_pair(self.lower * cost) + placed), memory
 
     def first_memory(self, sign: int) -> Memory:
         return nothing_filled(self.mdp.layout)
-
-    def reward_range(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
-        mdp, reward = self.mdp, self.mdp.pair_reward * self.available
-        if mdp.cell_reward is not None:
-            reward = (mdp.layout.per_cell(reward) + mdp.cell_reward) * (mdp.probability > 0)
-        return jnp.minimum(reward.min(), 0), jnp.maximum(reward.max(), 0)
-
-    def rounding(self, size: Float[Array, ""]) -> Float[Array, ""]:
-        # The slacks of a pair can sum to more than 1, and its rewards can cancel.
-        extra = 0 if self.mdp.cell_reward is None else jnp.abs(self.mdp.cell_reward).max()
-        return 2 * super().rounding(size + extra)
-
-    def may_terminate(self) -> Bool[Array, ""]:
-        return (self.mdp.layout.terminated & (self.mdp.probability > 0)).any()
 
 
 @promoting
@@ -91,5 +71,6 @@ def interval_set(
     message = " bounds of state {0}, action {1} sum to {value}, so no row fits them"
     valid &= checks.require(least <= 1 + room, "the lower" + message, least)
     valid &= checks.require((most >= 1 - room) | ~mdp.available, "the upper" + message, most)
-    mdp = dataclasses.replace(mdp, discount=xp.where(valid, mdp.discount, np.nan))
-    return IntervalSet(mdp, value_range, lower, upper - lower, xp.maximum(1 - least, 0))
+    return IntervalSet(
+        flagged(mdp, valid), value_range, lower, upper - lower, xp.maximum(1 - least, 0)
+    )

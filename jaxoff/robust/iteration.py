@@ -9,12 +9,13 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from jaxoff.data import checks
-from jaxoff.data.checks import read_probabilities
+from jaxoff.data.checks import as_probabilities, read_probabilities
 from jaxoff.robust.sets import Memory, UncertaintySet
 from jaxoff.runtime import Array, ArrayLike, concrete, kernel, promoting, pytree
 from jaxoff.solvers.bellman import best_action
 from jaxoff.solvers.horizon import recur
 from jaxoff.solvers.linear import krylov
+from jaxoff.solvers.steps import changes_by_step, read_steps
 
 Side = Literal["lower", "upper"]
 _SIGNS = {"lower": 1, "upper": -1}
@@ -57,8 +58,8 @@ def evaluate(
     """Bound a policy's value over a set of models, from below or from above.
 
     The iteration starts at the end of the set's range of values and only moves inwards, so
-    stopping early widens the bound. With a horizon, the model may change at every step. The
-    bound has a first derivative wherever the extreme model is unique.
+    stopping early widens the bound. With a horizon, the model may change at every step, and
+    so may the policy. The bound has a first derivative wherever the extreme model is unique.
 
     `tolerance` is the largest acceptable `error_bound`; by default, what the dtype can vouch for.
 
@@ -68,7 +69,12 @@ def evaluate(
     6.29 True
     """
     _check_set(models)
-    policy, valid = read_probabilities(policy, models.available, np.dtype(np.float64))
+    policy, available, dtype = checks.numeric("policy", policy), models.available, np.dtype(float)
+    if changes_by_step(policy, available.shape, checks.limit("horizon", horizon)):
+        policy, valid = read_steps(policy, available, dtype)
+    else:
+        policy, valid = read_probabilities(policy, available, dtype)
+        policy = policy if horizon is None else policy[None]
     return _checked(models, policy, valid, side, horizon, tolerance, max_iterations)
 
 
@@ -232,9 +238,15 @@ def _unroll(
     fixed = jax.lax.stop_gradient(models)
     limits = fixed.limits(horizon)
 
-    def advance(carry: tuple[Array, Memory, Array], _: Array) -> tuple[tuple, Array]:
+    def acting(step: Array) -> Array | None:
+        if policy is None:
+            return None
+        now = policy[step % len(policy)]  # A fixed policy comes as a single step's.
+        return as_probabilities(now, models.available.shape[1], zeros.dtype) * models.available
+
+    def advance(carry: tuple[Array, Memory, Array], done: Array) -> tuple[tuple, Array]:
         values, memory, error = carry
-        backed, greedy, memory = _step(models, policy, values, memory, sign)
+        backed, greedy, memory = _step(models, acting(horizon - 1 - done), values, memory, sign)
         margin = _margin(fixed, jax.lax.stop_gradient(jnp.maximum(abs(values), abs(backed))))
         values = _confined(models, backed - sign * margin, limits)
         return (values, memory, fixed.discount * error + 2 * margin), greedy

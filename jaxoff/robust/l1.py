@@ -1,7 +1,5 @@
 """The models whose rows lie within an L1 distance of a given model's."""
 
-import dataclasses
-
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float
@@ -9,10 +7,17 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.layout import successor_values
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.robust.sets import Around, Memory, cheapest, nothing_filled, read_value_range
-from jaxoff.runtime import Array, ArrayLike, cast, namespace, possible, promoting, pytree
-
-MAX_SHARED_CELLS = 2**25
+from jaxoff.robust.sets import (
+    Around,
+    Memory,
+    cheapest,
+    flagged,
+    nothing_filled,
+    read_radius,
+    read_value_range,
+    written_out,
+)
+from jaxoff.runtime import Array, ArrayLike, promoting, pytree
 
 
 @pytree
@@ -78,25 +83,9 @@ def l1_ball(
     2.000
     """
     check_model(mdp)
-    radius = checks.numeric("radius", radius, (), mdp.available.shape)
-    message = checks.entry("radius", radius) + " is {value}; expected at least 0"
+    radius, radius_valid = read_radius(radius, mdp, 2)
     value_range, valid = read_value_range(value_range)
-    valid &= checks.require(radius >= 0, message, radius)
-    xp, mdp = namespace(mdp, radius, valid), _written_out(mdp)
-    radius = xp.broadcast_to(cast(xp.minimum(radius, 2), np.float64), mdp.available.shape)
+    mdp = flagged(written_out(mdp), valid & radius_valid)
     ends = (mdp.layout.terminated & (mdp.probability > 0)).any()
     may_end = ends | checks.mask("may_end", may_end, ())
-    mdp = dataclasses.replace(mdp, discount=xp.where(valid, mdp.discount, np.nan))
     return L1Ball(mdp, value_range, radius, may_end, (mdp.reward, mdp.reward), np.zeros(()))
-
-
-def _written_out(mdp: MDP) -> MDP:
-    if mdp.background is not None:
-        cells = len(possible(mdp.background.weight > 0)) * mdp.num_states
-        if cells > MAX_SHARED_CELLS:
-            raise ValueError(
-                f"this estimate spreads mass over all states, which takes {cells:,} cells, and the "
-                f"limit is {MAX_SHARED_CELLS:,}; use confidence_set, or the sample mean with "
-                'unseen="self_loop"'
-            )
-    return mdp.unshared()

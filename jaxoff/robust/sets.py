@@ -1,6 +1,7 @@
 """The interface between the robust solver and a set of models, and the code that sets share."""
 
 import abc
+import dataclasses
 from typing import Any
 
 import jax
@@ -11,10 +12,11 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP
-from jaxoff.runtime import Array, ArrayLike, anywhere, cast, pytree
+from jaxoff.runtime import Array, ArrayLike, anywhere, cast, namespace, possible, pytree
 from jaxoff.solvers.horizon import range_of_returns
 
 Memory = Any  # Whatever pytree a set wants to keep from one backup to the next.
+MAX_SHARED_CELLS = 2**25
 _NARROW = 16  # Up to this width, trying every level beats searching for the best.
 
 
@@ -120,6 +122,36 @@ class Around(UncertaintySet):
 def read_value_range(x: ArrayLike) -> tuple[Float[Array, " 2"] | None, Bool[Array, ""]]:
     """Check a stated range of values, if there is one."""
     return (None, np.True_) if x is None else checks.number_range("value_range", x)
+
+
+def read_radius(
+    radius: ArrayLike, mdp: MDP, most: ArrayLike
+) -> tuple[Float[Array, "S A"], Bool[Array, ""]]:
+    """Check one radius or each pair's, and cap it at `most`, which already allows every row."""
+    radius, xp = checks.numeric("radius", radius, (), mdp.available.shape), namespace(radius, most)
+    message = checks.entry("radius", radius) + " is {value}; expected at least 0"
+    valid = checks.require(radius >= 0, message, radius)
+    return xp.broadcast_to(cast(xp.minimum(radius, most), np.float64), mdp.available.shape), valid
+
+
+def written_out(mdp: MDP) -> MDP:
+    """Return `mdp.unshared()`, unless that is too large."""
+    if mdp.background is not None:
+        cells = len(possible(mdp.background.weight > 0)) * mdp.num_states
+        if cells > MAX_SHARED_CELLS:
+            raise ValueError(
+                f"this estimate spreads mass over all states, which takes {cells:,} cells, and the "
+                f"limit is {MAX_SHARED_CELLS:,}; use confidence_set, or the sample mean with "
+                'unseen="self_loop"'
+            )
+    return mdp.unshared()
+
+
+def flagged(mdp: MDP, valid: Bool[Array, ""]) -> MDP:
+    """Give a model a NaN discount unless the set's inputs were `valid`."""
+    return dataclasses.replace(
+        mdp, discount=namespace(mdp, valid).where(valid, mdp.discount, np.nan)
+    )
 
 
 def nothing_filled(layout: Layout) -> Bool[Array, "R K"] | None:

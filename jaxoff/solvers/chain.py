@@ -121,6 +121,19 @@ def pull(chain: Chain, values: Float[Array, " S"]) -> Float[Array, " S"]:
     return total
 
 
+def highest_next(chain: Chain, labels: Int[Array, " S"]) -> Int[Array, " S"]:
+    """Return the highest label among each state and its possible successors."""
+    size, head, least = len(labels), len(chain.flow) - len(chain.spill), np.iinfo(labels.dtype).min
+    rows = jnp.where(chain.flow > 0, lookup(labels, chain.next_state), least).max(axis=1)
+    found = jnp.maximum(labels, rows[:head].reshape(size, -1).max(axis=1))
+    if len(chain.spill):
+        found = scatter(found, chain.spill, rows[head:], "max")
+    for jump, law in _shared(chain):
+        shared = jnp.where(law > 0, labels, least).max()
+        found = jnp.where(jump > 0, jnp.maximum(found, shared), found)
+    return found
+
+
 def push(chain: Chain, mass: Float[Array, " S"]) -> Float[Array, " S"]:
     """Return the transpose of P times `mass`."""
     size, head = len(mass), len(chain.flow) - len(chain.spill)

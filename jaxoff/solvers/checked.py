@@ -17,6 +17,7 @@ from jaxoff.data.checks import read_policy, read_probabilities
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.runtime import Array, ArrayLike, concrete, kernel
 from jaxoff.runtime.batching import tiled
+from jaxoff.solvers import steps
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import Chain, induce
 from jaxoff.solvers.horizon import values_within
@@ -27,6 +28,7 @@ from jaxoff.solvers.reachability import can_end, reachable
 # A function of a model and further arguments. It returns a result, and whether that result can be
 # trusted for every start state.
 Quantity = Callable[..., tuple[Any, Bool[Array, ""]]]
+INVALID_MODEL = "this model was built from invalid traced data; build it outside jit to see why"
 
 
 def evaluated(
@@ -36,9 +38,30 @@ def evaluated(
     check_model(mdp)
     policy, valid = read_policy(policy, mdp.available, mdp.probability.dtype, name)
     horizon = checks.limit("horizon", horizon)
-    result, solved = _flagged(quantity, mdp, valid, (policy,), horizon)
+    result, solved = flagged(quantity, mdp, valid, (policy,), horizon)
     if concrete(solved, mdp, policy) and not solved:
         raise ValueError(_failure(mdp, policy, horizon, name))
+    return result
+
+
+def evaluated_by_step(
+    fixed: Quantity,
+    changing: Quantity,
+    models: steps.Models,
+    policy: ArrayLike,
+    horizon: int | None,
+) -> Any:
+    """Do what `evaluated` does, or if the model or the policy changes by step, use `changing`."""
+    first, stack, horizon = steps.read_models(models, horizon)
+    policy, pairs = checks.numeric("policy", policy), first.available.shape
+    if stack is None and not steps.changes_by_step(policy, pairs, horizon):
+        return evaluated(fixed, first, policy, horizon)
+    assert horizon is not None
+    policy, available = steps.for_each_step(policy, pairs, horizon), (stack or first).available
+    policy, valid = steps.read_steps(policy, available, first.probability.dtype)
+    result, solved = flagged(changing, first, valid, (stack, policy))
+    if concrete(solved, models, policy) and not solved:
+        raise ValueError(_failure(first, policy, horizon, "policy"))
     return result
 
 
@@ -61,14 +84,14 @@ def computed(
     for name, policy in policies.items():
         probabilities, policy_valid = read_probabilities(policy, mdp.available, dtype, name)
         arguments, valid = [*arguments, probabilities], valid & policy_valid
-    result, solved = _flagged(quantity, mdp, valid, (*arguments, *rest))
+    result, solved = flagged(quantity, mdp, valid, (*arguments, *rest))
     if concrete(solved, mdp, arguments) and not solved:
         evaluated(start_value, mdp, policy, None, name)
         raise ValueError(cause)
     return result
 
 
-def _flagged(
+def flagged(
     quantity: Quantity, mdp: MDP, valid: Array, arguments: tuple, *static: object
 ) -> tuple[Any, Bool[Array, ""]]:
     """Compute a quantity of checked arguments. Where it fails, it and its gradient are NaN."""
@@ -130,7 +153,7 @@ def _lengths(mdp: MDP, policy: Array) -> tuple[Array, Bool[Array, ""]]:
 def _failure(mdp: MDP, policy: Array, horizon: int | None, name: str) -> str:
     """Find out why a policy has no value."""
     if np.isnan(mdp.discount):
-        return "this model was built from invalid traced data; build it outside jit to see why"
+        return INVALID_MODEL
     dtype = jax.dtypes.canonicalize_dtype(mdp.probability.dtype)
     advice = "" if dtype == np.float64 else "; enable x64 and use a float64 model"
     overflow = f"the {name}'s returns are too large for {dtype}{advice}"

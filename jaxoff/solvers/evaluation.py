@@ -1,8 +1,9 @@
 """Values and occupancies of a policy.
 
 Each function takes a policy as [S, A] probabilities or [S] actions, and an optional `horizon`,
-the number of steps that count. A result that cannot be computed is never a number: concrete
-inputs raise an error that says why, and traced ones give NaN.
+the number of steps that count. With a horizon H, the policy may be [H, S, A] or [H, S], and the
+model a list of H models. A result that cannot be computed is never a number: concrete inputs raise
+an error that says why, and traced ones give NaN.
 """
 
 import jax
@@ -12,28 +13,41 @@ from jaxtyping import Float
 from jaxoff.data.checks import as_probabilities
 from jaxoff.data.mdp import MDP
 from jaxoff.runtime import Array, ArrayLike, promoting, pytree
+from jaxoff.solvers import steps
 from jaxoff.solvers.backup import expectation, lookahead, next_values, on_device
 from jaxoff.solvers.chain import induce, push
-from jaxoff.solvers.checked import evaluated, from_start, solved_values, start_value
+from jaxoff.solvers.checked import (
+    evaluated,
+    evaluated_by_step,
+    from_start,
+    solved_values,
+    start_value,
+)
 from jaxoff.solvers.horizon import recur
 from jaxoff.solvers.linear.resolvent import resolvent
+from jaxoff.solvers.steps import Models
 
 _DIRECT_STATES = 4096  # S solves repay a factorisation for as long as it fits in memory.
 _BLOCK_CELLS = 2**24
 
 
 @promoting
-def value(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, ""]:
+def value(mdp: Models, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, ""]:
     """Return the expected discounted return from the start distribution.
+
+    With a `horizon` H, the policy may change with the step, as [H, S] actions or [H, S, A]
+    probabilities. So may the model, as a list of H models.
 
     >>> print(f"{jo.value(jo.envs.figure_one(0.25), [0, 0]):.3f}")
     4.000
     """
-    return evaluated(start_value, mdp, policy, horizon)
+    return evaluated_by_step(start_value, steps.start_value, mdp, policy, horizon)
 
 
 @promoting
-def state_values(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, " S"]:
+def state_values(
+    mdp: Models, policy: ArrayLike, *, horizon: int | None = None
+) -> Float[Array, " S"]:
     """Solve v = r + discount x P v.
 
     At discount 1, a state that the start cannot reach and that may never end is NaN.
@@ -41,12 +55,12 @@ def state_values(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> 
     >>> jo.state_values(jo.envs.figure_one(0.5), [0, 0], horizon=2).tolist()
     [1.5, 0.0]
     """
-    return evaluated(_state_values, mdp, policy, horizon)
+    return evaluated_by_step(_state_values, steps.state_values, mdp, policy, horizon)
 
 
 @promoting
 def action_values(
-    mdp: MDP, policy: ArrayLike, *, horizon: int | None = None
+    mdp: Models, policy: ArrayLike, *, horizon: int | None = None
 ) -> Float[Array, "S A"]:
     """Return q(s, a), the value of taking a in s and following the policy afterwards.
 
@@ -55,11 +69,11 @@ def action_values(
     >>> jo.action_values(jo.envs.figure_one(0.5), [0, 0]).tolist()
     [[2.0], [0.0]]
     """
-    return evaluated(_action_values, mdp, policy, horizon)
+    return evaluated_by_step(_action_values, steps.action_values, mdp, policy, horizon)
 
 
 @promoting
-def occupancy(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, "S A"]:
+def occupancy(mdp: Models, policy: ArrayLike, *, horizon: int | None = None) -> Float[Array, "S A"]:
     """Return x(s, a), the expected discounted number of times that a is taken in s.
 
     It is not normalised: it sums to the mean episode length, and `(x * mdp.reward).sum()` is
@@ -68,7 +82,7 @@ def occupancy(mdp: MDP, policy: ArrayLike, *, horizon: int | None = None) -> Flo
     >>> jo.occupancy(jo.envs.figure_one(0.5), [0, 0]).tolist()
     [[2.0], [0.0]]
     """
-    return evaluated(_occupancy, mdp, policy, horizon)
+    return evaluated_by_step(_occupancy, steps.occupancy, mdp, policy, horizon)
 
 
 @pytree

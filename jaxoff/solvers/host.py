@@ -5,6 +5,7 @@ operations on a device. Sparse elimination and graph search avoid that cost, but
 them because their shapes are not fixed.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -32,16 +33,18 @@ def solve(
     needed: Bool[Array, ""],
     *,
     transposed: bool,
+    anchor: Int[Array, " S"] | None = None,
 ) -> Float[Array, " S"]:
     """Solve (I - discount x P) x = rhs, or its transpose. It gives NaN if that fails.
 
-    Unless it is `needed`, nothing is computed and the result is meaningless.
+    Unless it is `needed`, nothing is computed and the result is meaningless. Each state's equation
+    also has x at its `anchor` on the left, if it has one.
     """
 
     def prepare(parts: tuple) -> Callable[[np.ndarray], np.ndarray]:
-        return _System(parts[0], parts[1], transposed).solve
+        return _System(parts[0], parts[1], parts[2], transposed).solve
 
-    return _call(prepare, (_links(chain), discount), rhs, needed, rhs.dtype)
+    return _call(prepare, (_links(chain), discount, anchor), rhs, needed, rhs.dtype)
 
 
 def distances(
@@ -50,12 +53,9 @@ def distances(
     """Count the fewest moves to a marked state, or `forward` from one. S means unreachable."""
 
     def prepare(links: tuple) -> Callable[[np.ndarray], np.ndarray]:
-        from scipy import sparse
         from scipy.sparse.csgraph import dijkstra
 
-        own, jump, laws = (sparse.csr_array(x > 0, dtype=float) for x in _matrices(links))
-        # Each background distribution becomes an extra node, with edges of length 1/2 in and out.
-        graph = sparse.block_array([[own, jump / 2], [laws / 2, None]], format="csr")
+        graph = _graph(links)
 
         def search(marked: np.ndarray) -> np.ndarray:
             sources = np.flatnonzero(marked)
@@ -65,6 +65,35 @@ def distances(
         return search
 
     return _call(prepare, _links(chain), marked, needed, np.dtype(np.int32))
+
+
+def anchors(chain: Chain, needed: Bool[Array, ""]) -> Int[Array, " S"]:
+    """Do what `reachability.anchors` does, from the strongly connected components."""
+
+    def search(links: tuple, may_end: np.ndarray) -> np.ndarray:
+        from scipy.sparse.csgraph import connected_components, dijkstra
+
+        graph, size = _graph(links), len(may_end)
+        label, edges = connected_components(graph, connection="strong")[1], graph.tocoo()
+        leaving = label[edges.row[label[edges.row] != label[edges.col]]]
+        classes, first = np.unique(label[:size], return_index=True)
+        closed = first[~np.isin(classes, np.append(leaving, label[:size][may_end]))]
+        ends = np.append(closed, np.flatnonzero(may_end))
+        found = dijkstra(graph.T, indices=ends, min_only=True, return_predecessors=True)[2][:size]
+        return np.where(may_end[found], -1, found)
+
+    def prepare(links: tuple) -> Callable[[np.ndarray], np.ndarray]:
+        return functools.partial(search, links)
+
+    return _call(prepare, _links(chain), chain.may_end, needed, np.dtype(np.int32))
+
+
+def _graph(links: tuple) -> Any:
+    """Return a chain's moves. A background law is an extra node, at distance 1/2 in and out."""
+    from scipy import sparse
+
+    own, jump, laws = (sparse.csr_array(x > 0, dtype=float) for x in _matrices(links))
+    return sparse.block_array([[own, jump / 2], [laws / 2, None]], format="csr")
 
 
 def _links(chain: Chain) -> tuple[Array, ...]:
@@ -133,20 +162,28 @@ class _System:
     So such a graph gets cheaper preconditioners first, for as long as they make progress.
     """
 
-    def __init__(self, links: tuple, discount: np.ndarray, transposed: bool) -> None:
+    def __init__(self, links: tuple, discount: np.ndarray, anchor: Any, transposed: bool) -> None:
         from scipy import sparse
 
         own, jump, self.laws = _matrices(links)
         own.data *= np.repeat(discount, np.diff(own.indptr))
         self.jump = jump * discount[:, None]
         self.own = sparse.eye_array(len(jump), format="csr") - own
+        if anchor is not None:
+            tied = np.flatnonzero(anchor >= 0)
+            self.own += sparse.csr_array((np.ones(len(tied)), (tied, anchor[tied])), own.shape)
+            self.ladder = functools.partial(_with_pivoting, self.own, own, transposed)
+        else:
+            self.ladder = functools.partial(
+                _preconditioners, self.own.T if transposed else self.own
+            )
         if transposed:
             self.own, self.jump, self.laws = self.own.T, self.laws.T, self.jump.T
         self.order = 1 if transposed else np.inf
         # A residual is itself a sum, which can be off by one rounding for each of its terms.
         terms = max(np.diff(own.indptr).max(), np.bincount(own.indices, minlength=1).max())
         self.acceptable = ACCEPTABLE + terms + np.count_nonzero(self.laws)
-        self.remaining = _preconditioners(self.own)
+        self.remaining = self.ladder()
         self.precondition: Callable[[np.ndarray], np.ndarray] | None = None
 
     def times(self, x: np.ndarray) -> np.ndarray:
@@ -163,7 +200,7 @@ class _System:
             if roundings <= self.acceptable:
                 return x
             self.precondition = None
-        self.remaining = _preconditioners(self.own)  # The batch's next vector may still be solved.
+        self.remaining = self.ladder()  # The batch's next vector may still be solved.
         return np.full_like(rhs, np.nan)
 
     def _refined(self, precondition: Callable, rhs: np.ndarray) -> tuple[np.ndarray, float]:
@@ -207,10 +244,26 @@ def _preconditioners(matrix: Any) -> Iterator[Callable[[np.ndarray], np.ndarray]
     yield from _factors(splu, matrix + 2 * np.finfo(float).eps * sparse.eye_array(size))
 
 
+def _with_pivoting(matrix: Any, moves: Any, transposed: bool) -> Iterator[Callable]:
+    """Do the same for a system with anchors, which is not diagonally dominant.
+
+    An anchor's column is dense, which costs nothing. As a row it would fill the factors.
+    """
+    from scipy.sparse.linalg import spilu, splu
+
+    attempts: list[tuple[Callable, dict]] = [(splu, {})]
+    if _mean_bandwidth(moves) > 2 * np.sqrt(matrix.shape[0]):
+        yield lambda x: x
+        attempts[:0] = [(spilu, {"drop_tol": x, "fill_factor": fill}) for x, fill in _INCOMPLETE]
+    for factorise, options in attempts:
+        for solve in _factors(factorise, matrix, diag_pivot_thresh=0.1, **options):
+            yield functools.partial(solve, trans="T" if transposed else "N")
+
+
 def _factors(factorise: Callable, matrix: Any, **options: float) -> list[Callable]:
     """Return the factors' solve, or nothing if they are singular or do not fit in memory."""
     try:
-        return [factorise(matrix.tocsc(), **_SUPERLU, **options).solve]
+        return [factorise(matrix.tocsc(), **_SUPERLU | options).solve]
     except (RuntimeError, MemoryError):
         return []
 

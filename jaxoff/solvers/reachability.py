@@ -7,7 +7,7 @@ from jaxtyping import Bool, Float, Int
 from jaxoff.runtime import Array, ArrayLike, anywhere
 from jaxoff.runtime.tuning import tuning
 from jaxoff.solvers import host
-from jaxoff.solvers.chain import Chain, pull, push
+from jaxoff.solvers.chain import Chain, highest_next, pull, push
 
 
 def distances(
@@ -59,3 +59,29 @@ def reachable(
     """Mark the states that an episode has some chance of visiting, within `moves` if given."""
     limit = jnp.where(chain.discount > 0, len(initial) if moves is None else moves, 0)
     return distances(chain, initial > 0, forward=True, moves=limit) < len(initial)
+
+
+def anchors(chain: Chain) -> Int[Array, " S"]:
+    """Pick one state of each recurrent class as its *anchor*, and give each state one it can reach.
+
+    A state from which the episode can end may get -1 instead. The highest state that can be reached
+    never rises along a path, so its least value over all paths is taken in a recurrent class, and
+    belongs to that class.
+    """
+    chain, size = jax.lax.stop_gradient(chain), len(chain.reward)
+    rounds = size if size <= host.DEVICE_STATES else tuning().sparse_patience
+
+    def highest(labels: Int[Array, " S"], needed: Array) -> tuple[Array, Array]:
+        def spread(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+            new = highest_next(chain, carry[0])
+            return new, (new != carry[0]).any(), carry[2] + 1
+
+        start = labels, needed, jnp.int32(0)
+        return jax.lax.while_loop(lambda c: anywhere(c[1]) & (c[2] < rounds), spread, start)[:2]
+
+    top, rising = highest(jnp.arange(size, dtype=jnp.int32), jnp.array(True))
+    top = jnp.where(chain.may_end, -1, top)
+    negated, falling = highest(-top, ~rising & (top != top[0]).any())
+    if rounds >= size:
+        return -negated
+    return jnp.where(rising | falling, host.anchors(chain, rising | falling), -negated)
