@@ -13,7 +13,7 @@ from experiments.benchmarks.timing import Row, compare, seconds
 TOLERANCE = 1e-6
 
 
-def _table(mdp):
+def transition_table(mdp):
     """Return the [S * A, S] transitions, with terminal states looping in place."""
     layout, (states, actions) = mdp.layout, mdp.available.shape
     idle = np.flatnonzero(~mdp.available)
@@ -29,7 +29,7 @@ def _quantecon(mdp, exact):
     from quantecon.markov import DiscreteDP
 
     pairs = np.indices(mdp.available.shape).reshape(2, -1)
-    problem = DiscreteDP(mdp.reward.ravel(), _table(mdp), float(mdp.discount), *pairs)
+    problem = DiscreteDP(mdp.reward.ravel(), transition_table(mdp), float(mdp.discount), *pairs)
 
     def runner(k):
         return lambda: (
@@ -46,7 +46,7 @@ def _mdpsolver(mdp, exact):
     """Time the solve alone, on a fresh model each time because it keeps its last values."""
     import mdpsolver
 
-    table, actions, times = _table(mdp).tolil(), mdp.num_actions, []
+    table, actions, times = transition_table(mdp).tolil(), mdp.num_actions, []
     nested = [x.reshape(-1, actions).tolist() for x in (table.data, table.rows)]
     for _ in range(2):
         model = mdpsolver.model()

@@ -11,22 +11,25 @@ from jaxtyping import Bool, Float, PRNGKeyArray
 
 from jaxoff.data import checks
 from jaxoff.data.counts import Counts, Tally, as_floats
-from jaxoff.data.layout import check_cells, lay_out
+from jaxoff.data.layout import Packing, check_cells, lay_out
 from jaxoff.data.mdp import MDP, check_like
 from jaxoff.estimators.model import fitted, mean_rewards, read_known
+from jaxoff.estimators.pooling import PairSteps
 from jaxoff.estimators.transitions import sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.runtime import (
     Array,
     ArrayLike,
     cast,
+    concrete,
     divide,
+    fetched,
+    fresh,
     kernel,
     lookup,
     namespace,
     possible,
     promoting,
-    scatter,
 )
 from jaxoff.runtime.batching import batch_last
 from jaxoff.sampling import bits, draws
@@ -73,7 +76,14 @@ def sample_model(
     if prior is not None:
         counts, added, valid = _with_prior(counts, prior, prior_weight)
         discount = checks.discount_factor(discount, valid)
+    if concrete(counts) and _shows_every_pair(counts):
+        unseen = "self_loop"  # No pair needs a rule, and this one is the cheapest.
     return _sample(key, counts, added, discount, reward, initial, unseen)
+
+
+def _shows_every_pair(counts: Counts) -> bool:
+    steps = PairSteps.of(fetched(counts))
+    return bool(((steps.decided > 0) & (steps.undirected == 0))[counts.layout.available].all())
 
 
 def _prior_outcomes(counts: Counts, prior: ArrayLike | MDP) -> tuple[Array, Array, Array, Array]:
@@ -107,8 +117,8 @@ def _with_prior(
     pair = xp.where(wanted, pair, old.available.size)
     layout, cell, fits = lay_out(pair, next_state, ended, old.available, None)
     shape, own = layout.next_state.shape, cell[: cells.count.size].reshape(cells.count.shape)
-    added = xp.zeros(layout.next_state.size + 1, cells.sum.dtype)
-    added = scatter(added, cell[own.size :], cast(mass, added.dtype))[:-1].reshape(shape)
+    cells = jax.tree.map(xp.asarray, fresh(cells))
+    added = Packing(layout, cell[own.size :]).place(cast(mass, cells.sum.dtype))
     counts = dataclasses.replace(counts, layout=layout, cells=cells.gathered(own, shape))
     return counts, added, fits & xp.isfinite(mass).all()
 

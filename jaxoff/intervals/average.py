@@ -24,6 +24,7 @@ from jaxoff.intervals.corrections import OUTWARD
 from jaxoff.runtime import (
     Array,
     ArrayLike,
+    cast,
     concrete,
     divide,
     fetched,
@@ -172,7 +173,7 @@ def _interval(
     terms = influences[0] * lookup(xp.sqrt(corrections.bessel(visits)).ravel(), influences[1])
     stderr = xp.sqrt((terms**2).sum() + fit.noise * (fit.uses**2 * (visits < 2)).sum())
     parts = divide(terms, stderr)
-    freedom = corrections.degrees_of_freedom(parts, visits.sum())
+    freedom = corrections.degrees_of_freedom(parts, cast(xp.minimum(visits.sum(), 2**30), np.int32))
     quantile = corrections.student_quantile(confidence, freedom)
     margin = stderr * (quantile + corrections.skewness(parts, confidence))
 

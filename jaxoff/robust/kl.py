@@ -1,16 +1,17 @@
 """The models whose rows lie within a Kullback-Leibler divergence of a given model's."""
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Float
 
-from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.robust.sets import Memory, flagged, read_radius, read_value_range, written_out
-from jaxoff.robust.support import OnSupport
+from jaxoff.robust.support import Columns, OnSupport
 from jaxoff.runtime import Array, ArrayLike, anywhere, divide, promoting, pytree
+from jaxoff.solvers.backup import stored
 
 _MAX_TURNS, _MAX_STEP = 64, 4  # A step of the search multiplies the tilt by at most exp(4).
 
@@ -28,18 +29,9 @@ class KLBall(OnSupport):
     def backup(
         self, values: Float[Array, " S"], memory: Memory, sign: int
     ) -> tuple[Float[Array, "S A"], Memory]:
-        layout, law, cost = self.mdp.layout, self.mdp.probability, self.cost(values, sign)
-        low = layout.per_pair(jnp.where(law > 0, cost, jnp.inf), "min")
-        high = layout.per_pair(jnp.where(law > 0, cost, -jnp.inf), "max")
-        # Shifting and scaling the costs changes no derivative.
-        low, span = jax.lax.stop_gradient((jnp.where(low <= high, low, 0), high - low))
-        span = jnp.where(span > 0, span, 1)
-        excess = (cost - layout.per_cell(low)) / layout.per_cell(span)
-        # XLA may compute `cost` twice and round it differently, so equality needs some slack.
-        tied = excess * layout.per_cell(span) <= 2 * jnp.finfo(cost.dtype).eps * jnp.abs(cost)
-        excess = jnp.where(law > 0, excess - jax.lax.stop_gradient(excess * tied), 0)
-        least, memory = _least_mean(layout, excess, law, self.radius, memory)
-        return self.mdp.pair_reward + sign * (low + span * least), memory
+        cost, law = self.cost_columns(values, sign), self.mdp.probability.T
+        least, memory = _least_mean(Columns(self.mdp.layout), cost, law, self.radius, memory)
+        return self.mdp.pair_reward + sign * least, memory
 
     def first_memory(self, sign: int) -> Memory:
         return jnp.zeros_like(self.radius)
@@ -48,32 +40,68 @@ class KLBall(OnSupport):
         return 2 * super().rounding(size)  # The search for the tilt stops at rounding level too.
 
 
+def _rescaled(cells: Columns, cost: Array, law: Array) -> tuple[Array, Array, Array]:
+    """Return each pair's costs as a share of their span, the least of them, and that span."""
+    low = cells.per_pair(jnp.where(law > 0, cost, jnp.inf), "min")
+    high = cells.per_pair(jnp.where(law > 0, cost, -jnp.inf), "max")
+    low, span = jnp.where(low <= high, low, 0), jnp.where(low < high, high - low, 1)
+    above = cost - cells.per_cell(low)
+    # XLA may compute `cost` twice and round it differently, so equality needs some slack.
+    dearer = (law > 0) & (above > 2 * jnp.finfo(cost.dtype).eps * jnp.abs(cost))
+    return jnp.where(dearer, above * cells.per_cell(1 / span), 0), low, span
+
+
+@jax.custom_jvp
 def _least_mean(
-    layout: Layout, cost: Array, law: Array, radius: Array, guess: Array
+    cells: Columns, cost: Array, law: Array, radius: Array, guess: Array
 ) -> tuple[Float[Array, "S A"], Float[Array, "S A"]]:
-    """Return the least mean of costs from 0 to 1 that attain 0, and the tilt that gives it."""
-    fixed = jax.lax.stop_gradient((cost, law, radius))
-    cheapest = layout.per_pair(jnp.where(fixed[0] > 0, 0, fixed[1]))
-    free = (fixed[2] >= -jnp.log(cheapest)) | (layout.per_pair(fixed[0]) == 0)
-    tilt = _best_tilt(layout, *fixed, guess, free | (fixed[2] == 0))
-    dual = -(_tilted(layout, cost, law, tilt)[0] + radius) / tilt
-    # If the ball holds a row on the cheapest cells alone, their mean is 0 but has a derivative.
-    lowest = divide(layout.per_pair(jnp.where(fixed[0] > 0, 0, fixed[1] * cost)), cheapest)
-    return jnp.where(radius == 0, layout.per_pair(law * cost), jnp.where(free, lowest, dual)), tilt
+    """Return the least mean cost, and its tilt for costs that span 1.
+
+    The tilt is 0 if the row cannot move, and infinite if all its mass reaches the cheapest cells.
+    """
+    share, low, span = _rescaled(cells, cost, law)
+    reached = radius >= -jnp.log(cells.per_pair(jnp.where(share > 0, 0, law)))
+    fixed = (radius == 0) | (cells.per_pair(share) == 0)
+    end = _search(cells, share, law, radius, guess, reached | fixed)
+    least = jnp.where(fixed, cells.per_pair(law * share), jnp.where(reached, 0, end.value))
+    return low + span * least, jnp.where(fixed, 0, jnp.where(reached, jnp.inf, end.tilt))
 
 
-def _tilted(layout: Layout, cost: Array, law: Array, tilt: Array) -> tuple[Array, Array, Array]:
+@_least_mean.defjvp
+@promoting
+def _least_mean_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """Differentiate the dual at a fixed tilt, which the envelope theorem allows."""
+    cells, cost, law, _, _ = primals = jax.lax.stop_gradient(primals)
+    (least, tilt), (share, _, span) = _least_mean(*primals), _rescaled(cells, cost, law)
+    exponent = jnp.where(share > 0, -cells.per_cell(tilt) * share, 0)
+    factor = jnp.where(law > 0, jnp.exp(exponent), 0)
+    ratio = divide(factor, cells.per_cell(cells.per_pair(law * factor)))
+    price = jnp.where(tilt > 0, divide(span, tilt), 0)
+    by_law = cells.per_cell(price) * (1 - ratio)
+    by_law = jnp.where(cells.per_cell(tilt) > 0, by_law, cost) * (law > 0)
+    moved = cells.per_pair(law * ratio * tangents[1] + by_law * tangents[2])
+    return (least, tilt), (moved - price * tangents[3], jnp.zeros_like(tilt))
+
+
+def _tilted(cells: Columns, cost: Array, law: Array, tilt: Array) -> tuple[Array, Array, Array]:
     """Return log E[exp(-tilt x cost)], and the cost's mean and variance under the tilted law."""
-    exponent = -layout.per_cell(tilt) * cost
-    weight = law * jnp.exp(exponent)
-    total, change = layout.per_pair(weight), layout.per_pair(law * jnp.expm1(exponent))
-    near = change > -0.5
-    log = jnp.where(near, jnp.log1p(jnp.where(near, change, 0)), jnp.log(jnp.where(near, 1, total)))
-    mean = divide(layout.per_pair(weight * cost), total)
-    return log, mean, divide(layout.per_pair(weight * (cost - layout.per_cell(mean)) ** 2), total)
+
+    def terms(tilt: Array) -> Array:
+        x = -cells.per_cell(tilt) * cost
+        # A small radius needs exp(x) - 1 to full precision, and `expm1` is not vectorised.
+        series = functools.reduce(lambda total, k: 1 + total * x * (1 / k), range(14, 1, -1), 1)
+        return jnp.stack([jnp.exp(x), jnp.where(x > -0.5, x * series, jnp.exp(x) - 1)])
+
+    factor, less_one = stored(terms, tilt)
+    total, change, first, second = (
+        cells.per_pair(law * x) for x in (factor, less_one, factor * cost, factor * cost**2)
+    )
+    log = jnp.where(change > -0.5, jnp.log1p(change), jnp.log(total))
+    return log, first / total, second / total - (first / total) ** 2
 
 
 class _Search(NamedTuple):
+    value: Array
     tilt: Array
     low: Array
     high: Array
@@ -81,14 +109,14 @@ class _Search(NamedTuple):
     count: Array
 
 
-def _best_tilt(
-    layout: Layout, cost: Array, law: Array, radius: Array, guess: Array, idle: Array
-) -> Float[Array, "S A"]:
+def _search(
+    cells: Columns, cost: Array, law: Array, radius: Array, guess: Array, idle: Array
+) -> _Search:
     """Solve divergence(tilt) = radius by Newton's method on their logarithms, within a bracket."""
     eps, radius = jnp.finfo(cost.dtype).eps, jnp.where(idle, 1, radius)
 
     def turn(old: _Search) -> _Search:
-        log, mean, variance = _tilted(layout, cost, law, old.tilt)
+        log, mean, variance = _tilted(cells, cost, law, old.tilt)
         divergence, slope = -old.tilt * mean - log, old.tilt**2 * variance
         miss = radius - divergence
         # The dual is concave in 1 / tilt, with derivative -miss. This estimates what is left of it.
@@ -98,14 +126,15 @@ def _best_tilt(
         tilt = old.tilt * jnp.exp(step)
         tilt = jnp.where((tilt > low) & (tilt < high), tilt, jnp.sqrt(low) * jnp.sqrt(high))
         done |= high <= low * (1 + 4 * eps)
-        return _Search(jnp.where(done, old.tilt, tilt), low, high, done, old.count + 1)
+        value, tilt = -(log + radius) / old.tilt, jnp.where(done, old.tilt, tilt)
+        return _Search(value, tilt, low, high, done, old.count + 1)
 
     # Hoeffding's lemma bounds the divergence by tilt^2 / 8. Beyond `high`, less than eps is left.
     low = jnp.sqrt(8 * radius)
     high = jnp.maximum(radius / eps, low)
-    start = _Search(jnp.clip(guess, low, high), low / 2, 2 * high, idle, jnp.int32(0))
-    end = jax.lax.while_loop(lambda s: anywhere(~s.done) & (s.count < _MAX_TURNS), turn, start)
-    return end.tilt
+    guess = jnp.clip(jnp.where(guess < jnp.inf, guess, 0), low, high)
+    start = _Search(0 * low, guess, low / 2, 2 * high, idle, jnp.int32(0))
+    return jax.lax.while_loop(lambda s: anywhere(~s.done) & (s.count < _MAX_TURNS), turn, start)
 
 
 @promoting

@@ -1,14 +1,30 @@
 """The part that sets share if they keep to given outcomes, each with its own reward."""
 
+import functools
+from typing import Any, NamedTuple
+
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Shaped
 
 from jaxoff.data import checks
-from jaxoff.data.layout import first_alike, pack, successor_values
+from jaxoff.data.layout import Layout, first_alike, pack, successor_values
 from jaxoff.data.mdp import MDP, check_like
 from jaxoff.robust.sets import Around
-from jaxoff.runtime import Array, ArrayLike, cast, lookup, namespace, possible, pytree, scatter
+from jaxoff.runtime import (
+    Array,
+    ArrayLike,
+    Reduction,
+    cast,
+    lookup,
+    namespace,
+    possible,
+    pytree,
+    scatter,
+)
+from jaxoff.solvers.backup import is_unrolled, stored
+
+_COMBINE: dict[str, Any] = {"add": jnp.add, "min": jnp.minimum, "max": jnp.maximum}
 
 
 @pytree
@@ -25,6 +41,10 @@ class OnSupport(Around):
         cost = successor_values(self.mdp.layout, sign * self.discount * values)
         return cost if self.mdp.cell_reward is None else cost + sign * self.mdp.cell_reward
 
+    def cost_columns(self, values: Float[Array, " S"], sign: int) -> Float[Array, "K R"]:
+        """Return the `cost` for `Columns`."""
+        return stored(lambda x: self.cost(x, sign).T, values)
+
     def reward_range(self) -> tuple[Float[Array, ""], Float[Array, ""]]:
         mdp, reward = self.mdp, self.mdp.pair_reward * self.available
         if mdp.cell_reward is not None:
@@ -38,6 +58,24 @@ class OnSupport(Around):
 
     def may_terminate(self) -> Bool[Array, ""]:
         return (self.mdp.layout.terminated & self.support).any()
+
+
+class Columns(NamedTuple):
+    """A layout for [K, R] arrays, whose long last axis lets a CPU vectorise."""
+
+    layout: Layout
+
+    def per_pair(self, x: Shaped[Array, "K R"], reduction: Reduction = "add") -> Array:
+        """Reduce over each pair's cells, to shape [S, A]."""
+        if is_unrolled(x.shape[::-1]):
+            rows = functools.reduce(_COMBINE[reduction], list(x))
+        else:
+            rows = _COMBINE[reduction].reduce(x, axis=0)
+        return self.layout.per_pair(rows[:, None], reduction)
+
+    def per_cell(self, x: Shaped[Array, "S A"]) -> Shaped[Array, "1 R"]:
+        """Give each cell its pair's entry."""
+        return self.layout.per_cell(x).T
 
 
 def widened(mdp: MDP, support: ArrayLike | MDP) -> tuple[MDP, Bool[Array, "R K"], Bool[Array, ""]]:

@@ -13,11 +13,11 @@ import numpy as np
 from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
-from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, check_model
 from jaxoff.robust.sets import Memory, flagged, read_radius, read_value_range, written_out
-from jaxoff.robust.support import OnSupport, widened
+from jaxoff.robust.support import Columns, OnSupport, widened
 from jaxoff.runtime import Array, ArrayLike, anywhere, cast, divide, namespace, promoting, pytree
+from jaxoff.solvers.backup import stored
 
 _MAX_TURNS = 128
 
@@ -41,93 +41,111 @@ class WeightedL1Ball(OnSupport):
     def backup(
         self, values: Float[Array, " S"], memory: Memory, sign: int
     ) -> tuple[Float[Array, "S A"], Memory]:
-        rows = _Rows(self.cost(values, sign), self.mdp.probability, self.weight, self.radius)
-        return self.mdp.pair_reward + sign * _least_mean(self.mdp.layout, rows), None
+        cost, law = self.cost_columns(values, sign), self.mdp.probability.T
+        rows = _Rows(cost, law, self.weight.T, self.radius)
+        least, memory = _least_mean(Columns(self.mdp.layout), rows, memory)
+        return self.mdp.pair_reward + sign * least, memory
+
+    def first_memory(self, sign: int) -> Memory:
+        return (_centre(self.mdp.probability.T, self.radius),) * 2
 
     def rounding(self, size: Float[Array, ""]) -> Float[Array, ""]:
         return 2 * super().rounding(size)  # The search for the price stops at rounding level too.
 
 
 class _Rows(NamedTuple):
-    cost: Float[Array, "R K"]
-    law: Float[Array, "R K"]
-    weight: Float[Array, "R K"]
+    cost: Float[Array, "K R"]
+    law: Float[Array, "K R"]
+    weight: Float[Array, "K R"]
     radius: Float[Array, "S A"]
 
 
-class _Line(NamedTuple):
-    """The best row at some price: its mean cost, and its distance less the radius."""
+class _Response(NamedTuple):
+    """The best row at a price, and its distance less the radius. It is the centre at infinity."""
 
-    price: Array
-    mean: Array
-    excess: Array
+    law: Float[Array, "K R"]
+    price: Float[Array, "S A"]
+    excess: Float[Array, "S A"]
 
 
-def _line(layout: Layout, rows: _Rows, price: Float[Array, "S A"]) -> _Line:
+def _centre(law: Float[Array, "K R"], radius: Float[Array, "S A"]) -> _Response:
+    return _Response(law, jnp.full_like(radius, jnp.inf), -radius)
+
+
+def _respond(cells: Columns, rows: _Rows, price: Float[Array, "S A"]) -> _Response:
     cost, law, weight, radius = rows
-    charge = layout.per_cell(price) * weight
-    offer = jax.lax.stop_gradient(jnp.where(weight > 0, cost + charge, jnp.inf))
-    best = layout.per_cell(layout.per_pair(offer, "min"))
-    # XLA may compute `offer` twice and round it differently, so equality needs some slack.
-    receives = (weight > 0) & (offer - best <= 2 * jnp.finfo(cost.dtype).eps * (abs(cost) + charge))
-    sent = jnp.where((cost - charge > best) & ~receives, law, 0)
-    share = divide(layout.per_pair(sent), layout.per_pair(receives.astype(cost.dtype)))
-    got = jnp.where(receives, layout.per_cell(share), 0)
-    distance = layout.per_pair((sent + got) * weight)
-    return _Line(price, layout.per_pair((law - sent + got) * cost), distance - radius)
+
+    def offers(price: Array) -> Array:
+        return jnp.where(weight > 0, cost + cells.per_cell(price) * weight, jnp.inf)
+
+    def roles(best: Array) -> Array:
+        """Mark the cells that receive with 1, and those that send with -1."""
+        best, charge = cells.per_cell(best), cells.per_cell(price) * weight
+        # XLA may compute an offer twice and round it differently, so equality needs some slack.
+        slack = 2 * jnp.finfo(cost.dtype).eps * (abs(cost) + charge)
+        receives = (weight > 0) & (cost + charge - best <= slack)
+        return jnp.where(receives, 1, -1 * (cost - charge > best)).astype(jnp.int8)
+
+    role = stored(roles, stored(lambda x: cells.per_pair(offers(x), "min"), price))
+    sent, receives = jnp.where(role < 0, law, 0), (role > 0).astype(law.dtype)
+    share = stored(lambda _: divide(cells.per_pair(sent), cells.per_pair(receives)), price)
+    got = receives * cells.per_cell(share)
+    return _Response(law - sent + got, price, cells.per_pair((sent + got) * weight) - radius)
 
 
-def _crossing(far: _Line, near: _Line) -> Float[Array, "S A"]:
-    """Mix a row that is too far with one that is near enough, so as to use the whole radius."""
-    share = jnp.where(far.excess > 0, divide(-near.excess, far.excess - near.excess), 1)
-    return near.mean + share * (far.mean - near.mean)
+def _search(cells: Columns, rows: _Rows, start: Memory) -> tuple[Float[Array, "S A"], Memory]:
+    """Maximise over the price by cutting planes, from a row that is too far and one that is not.
 
-
-def _search(layout: Layout, rows: _Rows) -> tuple[Float[Array, "S A"], _Line, _Line]:
-    """Maximise over the price by cutting planes; also return the last two rows."""
-    mean = layout.per_pair(rows.law * rows.cost)
-    size = layout.per_pair(jnp.where(rows.weight > 0, abs(rows.cost), 0), "max")
-    slack = 4 * jnp.finfo(mean.dtype).eps * size
+    Each row bounds the function by a line, whatever the costs, so the next search can start from
+    the two that this one ends with.
+    """
+    size = cells.per_pair(jnp.where(rows.weight > 0, abs(rows.cost), 0), "max")
+    slack = 4 * jnp.finfo(size.dtype).eps * size
 
     def turn(carry: tuple) -> tuple:
-        value, far, near, going, count = carry
-        price = jnp.maximum(divide(near.mean - far.mean, far.excess - near.excess), 0)
-        new = _line(layout, rows, jnp.where(count > 0, price, 0))
-        found = new.mean + new.price * new.excess
-        going &= (count == 0) | (near.mean + new.price * near.excess - found > slack)
-        inside = new.excess <= 0
+        value, (far, near), means, going, count = carry
+        price = jnp.maximum(divide(means[1] - means[0], far.excess - near.excess), 0)
+        new = _respond(cells, rows, jnp.where(far.excess > 0, price, 0))
+        mean = cells.per_pair(new.law * rows.cost)
+        found = mean + new.price * new.excess
+        value = jnp.where(going, jnp.maximum(value, found), value)
+        going &= means[1] + new.price * near.excess - found > slack
+        sides = stored(lambda _: jnp.stack([new.excess > 0, new.excess <= 0]) & going[None], price)
+        pair = tuple(_either(cells, x, new, old) for x, old in zip(sides, (far, near), strict=True))
+        return value, pair, jnp.where(sides, mean[None], means), sides.any(axis=0), count + 1
 
-        def kept(old: _Line, replaced: Array) -> _Line:
-            return jax.tree.map(lambda x, y: jnp.where(replaced & going, x, y), new, old)
-
-        far, near = kept(far, ~inside | (count == 0)), kept(near, inside)
-        value = jnp.where(carry[3], jnp.maximum(value, found), value)
-        return value, far, near, going & (far.excess > 0), count + 1
-
-    centre = _Line(mean + jnp.inf, mean, -rows.radius)
-    start = mean - jnp.inf, centre, centre, jnp.ones(mean.shape, bool), jnp.int32(0)
-    return jax.lax.while_loop(lambda c: anywhere(c[3]) & (c[4] < _MAX_TURNS), turn, start)[:3]
+    means = jnp.stack([cells.per_pair(x.law * rows.cost) for x in start])
+    first = size - jnp.inf, start, means, jnp.ones(size.shape, bool), jnp.int32(0)
+    return jax.lax.while_loop(lambda c: anywhere(c[3]) & (c[4] < _MAX_TURNS), turn, first)[:2]
 
 
-@jax.custom_jvp
-def _least_mean(layout: Layout, rows: _Rows) -> Float[Array, "S A"]:
-    return _search(layout, rows)[0]
+def _either(cells: Columns, pairs: Bool[Array, "S A"], x: _Response, y: _Response) -> _Response:
+    return _Response(*map(jnp.where, (cells.per_cell(pairs), pairs, pairs), x, y))
+
+
+_least_mean = jax.custom_jvp(_search)
 
 
 @_least_mean.defjvp
 @promoting
-def _least_mean_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    layout, rows = primals
-    value, far, near = _search(layout, jax.lax.stop_gradient(rows))
-    moved = jnp.isfinite(near.price)
+def _least_mean_jvp(primals: tuple, tangents: tuple) -> tuple[tuple, tuple]:
+    """Differentiate the mixture of the last two rows that uses the whole radius."""
+    cells, rows, _ = primals
+    fixed = jax.lax.stop_gradient(rows)
+    least, ends = _search(cells, fixed, (_centre(fixed.law, fixed.radius),) * 2)
 
     def mixed(rows: _Rows) -> Array:
-        inner = _line(layout, rows, jnp.where(moved, near.price, 0))
-        centre = _Line(inner.price, layout.per_pair(rows.law * rows.cost), -rows.radius)
-        inner = jax.tree.map(lambda x, y: jnp.where(moved, x, y), inner, centre)
-        return _crossing(_line(layout, rows, far.price), inner)
+        def again(price: Array) -> _Response:
+            moved = _respond(cells, rows, jnp.where(price < jnp.inf, price, 0))
+            return _either(cells, price < jnp.inf, moved, _centre(rows.law, rows.radius))
 
-    return value, jax.jvp(mixed, (rows,), tangents[1:])[1]
+        far, near = (again(x.price) for x in ends)
+        means = [cells.per_pair(x.law * rows.cost) for x in (far, near)]
+        share = jnp.where(far.excess > 0, divide(-near.excess, far.excess - near.excess), 0)
+        return means[1] + share * (means[0] - means[1])
+
+    slope = jax.jvp(mixed, (rows,), tangents[1:2])[1]
+    return (least, ends), (slope, jax.tree.map(jnp.zeros_like, ends))
 
 
 @promoting

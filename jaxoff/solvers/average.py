@@ -88,9 +88,9 @@ def _has_several(anchor: Int[Array, " S"]) -> Bool[Array, ""]:
     return anywhere(anchor != anchor[0])
 
 
-def _spread(inverse: Anchored, anchor: Array, solved: Array) -> Float[Array, " S"]:
-    """Average the classes' gains, which `solved` has at their anchors, by where each state ends."""
-    own = at_anchor(anchor, solved)
+def _spread(inverse: Anchored, anchor: Array, by_class: Array) -> Float[Array, " S"]:
+    """Average a number for each class, given at its anchor, by where each state ends up."""
+    own = at_anchor(anchor, by_class)
     return jax.lax.cond(_has_several(anchor), inverse.apply, lambda x: x, own)
 
 
@@ -109,11 +109,12 @@ def _average_reward(mdp: MDP, policy: Array) -> tuple[Array, Array]:
 def solved_long_run(mdp: MDP, policy: Array) -> tuple[LongRun, Bool[Array, ""]]:
     """Return the long run of a checked policy, and whether it can be trusted."""
     chain, anchor, inverse = _prepared(mdp, policy)
-    gain = _spread(inverse, anchor, inverse.apply(chain.reward))
-    relative = inverse.apply(chain.reward - gain)
-    bias = relative - _spread(inverse, anchor, inverse.apply(relative))
-    start = jax.lax.cond(_has_several(anchor), inverse.apply_transposed, lambda x: x, mdp.initial)
-    law = inverse.apply_transposed(to_anchor(anchor, start))
+    law = inverse.apply_transposed((anchor == jnp.arange(len(anchor))).astype(chain.flow.dtype))
     # Rounding can leave a tiny share below 0; removing that must not touch the gradient.
     law -= jax.lax.stop_gradient(jnp.minimum(law, 0))
+    gain = _spread(inverse, anchor, to_anchor(anchor, law * chain.reward))
+    relative = inverse.apply(chain.reward - gain)
+    bias = relative - _spread(inverse, anchor, to_anchor(anchor, law * relative))
+    start = jax.lax.cond(_has_several(anchor), inverse.apply_transposed, lambda x: x, mdp.initial)
+    law *= at_anchor(anchor, to_anchor(anchor, start))
     return LongRun(gain, bias, law), inverse.is_accurate() & jnp.isfinite(gain + bias + law).all()

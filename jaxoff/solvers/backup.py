@@ -7,12 +7,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Float
+from jaxtyping import Float, Real
 
 from jaxoff.data.mdp import MDP
-from jaxoff.runtime import Array, lookup
+from jaxoff.runtime import Array, anywhere, lookup
 
-_SHORT, _MANY = 8, 2048  # Sums are unrolled over a short axis of an array with many entries.
+_SHORT, _MANY = 8, 2048
 
 
 def on_device(mdp: MDP) -> MDP:
@@ -66,11 +66,36 @@ def expectation(
     return total
 
 
+def is_unrolled(shape: tuple[int, ...]) -> bool:
+    """Tell whether the rows of an array are so short and so many as to reduce column by column."""
+    return shape[1] <= _SHORT and shape[0] * shape[1] >= _MANY
+
+
 def row_sums(term: Callable[[Any], Array], shape: tuple[int, ...]) -> Float[Array, "R 1"]:
     """Sum `term(columns)` over each row. XLA fuses an unrolled sum with its gathers."""
-    if shape[1] > _SHORT or shape[0] * shape[1] < _MANY:
+    if not is_unrolled(shape):
         return term(slice(None)).sum(axis=1, keepdims=True)
     return functools.reduce(jnp.add, map(term, range(shape[1])))[:, None]
+
+
+def row_maxima(x: Real[Array, "R K"]) -> Real[Array, " R"]:
+    """Return each row's maximum."""
+    if not is_unrolled(x.shape):
+        return x.max(axis=1)
+    return functools.reduce(jnp.maximum, (x[:, k] for k in range(x.shape[1])))
+
+
+def stored(function: Callable[[Array], Array], x: Array) -> Array:
+    """Return `function(x)`, computed once and kept in memory. If x starts with NaN, it is junk.
+
+    XLA would repeat its gathers inside every later use, but does not fuse across a branch.
+    """
+    result = jax.eval_shape(function, x)
+    if result.size < _MANY:
+        return function(x)
+    sound = anywhere(~jnp.isnan(jax.lax.stop_gradient(x[(0,) * x.ndim])))
+    junk = jnp.nan if result.dtype.kind == "f" else 0
+    return jax.lax.cond(sound, function, lambda _: jnp.full(result.shape, junk, result.dtype), x)
 
 
 def next_values(mdp: MDP, values: Float[Array, " S"]) -> Float[Array, "S A"]:

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from jaxoff.data.checks import as_probabilities
 from jaxoff.data.mdp import MDP
 from jaxoff.runtime import Array, anywhere, lookup, pytree, scatter
-from jaxoff.solvers.backup import ending_probability, row_sums
+from jaxoff.solvers.backup import ending_probability, row_maxima, row_sums
 
 # Limits on a solve's residual, in units of the solution's rounding error. A solver aims for ENOUGH,
 # and settles for ACCEPTABLE if its progress stalls.
@@ -124,7 +124,7 @@ def pull(chain: Chain, values: Float[Array, " S"]) -> Float[Array, " S"]:
 def highest_next(chain: Chain, labels: Int[Array, " S"]) -> Int[Array, " S"]:
     """Return the highest label among each state and its possible successors."""
     size, head, least = len(labels), len(chain.flow) - len(chain.spill), np.iinfo(labels.dtype).min
-    rows = jnp.where(chain.flow > 0, lookup(labels, chain.next_state), least).max(axis=1)
+    rows = row_maxima(jnp.where(chain.flow > 0, lookup(labels, chain.next_state), least))
     found = jnp.maximum(labels, rows[:head].reshape(size, -1).max(axis=1))
     if len(chain.spill):
         found = scatter(found, chain.spill, rows[head:], "max")

@@ -10,7 +10,7 @@ from jaxoff.data import checks
 from jaxoff.data.mdp import MDP
 from jaxoff.runtime import Array, ArrayLike, anywhere, concrete, kernel, promoting, pytree
 from jaxoff.solvers import soft
-from jaxoff.solvers.backup import lookahead, on_device
+from jaxoff.solvers.backup import on_device, stored
 from jaxoff.solvers.bellman import Bellman, best_action, chosen, prepared
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.checked import from_start, solved_values
@@ -188,7 +188,7 @@ def _solve_soft(
     bound = jnp.where(bounded, rest * length + floor, jnp.inf)
 
     values = soft.fixed_point(model, temperature, bellman.allowed, values)
-    policy = soft.soft_maximum(lookahead(model, values), bellman.allowed, temperature)[1]
+    policy = soft.backup(model, bellman.allowed, values, temperature)[1]
     policy = jnp.where(solvable[:, None], policy, checks.uniform(mdp.available))
     converged = _is_within(bound, tolerance, floor, bellman.scale(values) + fixed)
     mark = jnp.where(bounded, 1, jnp.nan)
@@ -207,11 +207,11 @@ def _induct(
         later, error, scale = carry
         bellman = stages if stack is None else at(stages, horizon - 1 - done)
         if temperature is None:
-            policy = best_action(q := bellman.backup(later))
+            policy = best_action(q := stored(bellman.backup, later))
             values, added = chosen(q, policy), bellman.rounding * bellman.scale(later)
         else:
             heat = temperature.astype(later.dtype)
-            values, policy = soft.soft_maximum(lookahead(bellman.mdp, later), bellman.allowed, heat)
+            values, policy = soft.backup(bellman.mdp, bellman.allowed, later, heat)
             added = soft.rounding(bellman, later, heat)
         sizes = bellman.mdp.discount * error + added, jnp.maximum(scale, bellman.scale(values))
         return (values, *jax.lax.stop_gradient(sizes)), policy

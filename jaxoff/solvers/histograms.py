@@ -11,6 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.mdp import MDP
 from jaxoff.runtime import Array, cast, concrete, lookup, namespace, possible, scatter
+from jaxoff.solvers.backup import stored
 
 _UNROLLED = 8  # Wider rows are summed in a loop, so that memory does not grow with their width.
 
@@ -165,11 +166,17 @@ def backup(moves: Moves, discount: Array, grid: Grid, size: int) -> Callable[[Ar
         ending = ending.sum(axis=1, keepdims=True)
     final = per_state(summed(lambda k: point_mass(shift[:, k], grid, size), ending))
 
-    def step(below: Float[Array, "S N"]) -> Float[Array, "S N"]:
+    def padded(below: Float[Array, "S N"]) -> Float[Array, "M N+1"]:
         shared = jnp.dot(moves.laws, below, precision="highest")
-        table = jnp.pad(jnp.vstack([below, shared]), ((0, 0), (1, 0)))
+        return jnp.pad(jnp.vstack([below, shared]), ((0, 0), (1, 0)))
+
+    def mix(table: Float[Array, "M N+1"]) -> Float[Array, "R N+1"]:
+        return summed(lambda k: lookup(table, moves.successor[:, k]), going_on)
+
+    def step(below: Float[Array, "S N"]) -> Float[Array, "S N"]:
+        table = stored(padded, below)
         if shift.shape[1] == 1:
-            mixed = summed(lambda k: lookup(table, moves.successor[:, k]), going_on)
+            mixed = stored(mix, table)
             later = read(mixed, jnp.arange(rows, dtype=jnp.int32), origin[:, 0])
         else:
             later = summed(lambda k: read(table, moves.successor[:, k], origin[:, k]), going_on)

@@ -5,6 +5,7 @@ Soft policy iteration is Newton's method for this equation, and improves every v
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxtyping import Bool, Float
 from jaxoff.data.checks import as_probabilities
 from jaxoff.data.mdp import MDP
 from jaxoff.runtime import Array, anywhere, promoting
-from jaxoff.solvers.backup import lookahead, row_sums
+from jaxoff.solvers.backup import lookahead, row_maxima, row_sums, stored
 from jaxoff.solvers.bellman import Bellman
 from jaxoff.solvers.chain import induce
 from jaxoff.solvers.linear.resolvent import is_short, resolvent
@@ -23,16 +24,23 @@ _SWEEPS_PER_DIGIT = 16
 SETTLED = 1.5  # Where the values have no limit, each round lengthens episodes by a factor of e.
 
 
-def soft_maximum(
+def _soft_maximum(
     q: Float[Array, "S A"], allowed: Bool[Array, "S A"], temperature: Float[Array, ""]
 ) -> tuple[Float[Array, " S"], Float[Array, "S A"]]:
     """Return each state's soft value and softmax policy. Both are 0 if it allows no action."""
     live = allowed.any(axis=1, keepdims=True)
-    best = jnp.where(allowed, jax.lax.stop_gradient(q), -jnp.inf).max(axis=1, keepdims=True)
+    best = row_maxima(jnp.where(allowed, jax.lax.stop_gradient(q), -jnp.inf))[:, None]
     best = jnp.where(live, best, 0)
     weight = jnp.where(allowed, jnp.exp(jnp.where(allowed, q - best, 0) / temperature), 0)
     total = jnp.where(live, row_sums(lambda k: weight[:, k], weight.shape), 1)
     return (best + temperature * jnp.log(total))[:, 0], weight / total
+
+
+def backup(
+    mdp: MDP, allowed: Bool[Array, "S A"], values: Float[Array, " S"], temperature: Float[Array, ""]
+) -> tuple[Float[Array, " S"], Float[Array, "S A"]]:
+    """Return the soft values of one more step, and the policy that attains them."""
+    return _soft_maximum(stored(functools.partial(lookahead, mdp), values), allowed, temperature)
 
 
 class Iterate(NamedTuple):
@@ -47,10 +55,6 @@ def rounding(bellman: Bellman, values: Array, temperature: Array) -> Float[Array
     """Bound the rounding error of one soft backup."""
     actions, eps = bellman.allowed.shape[1], jnp.finfo(values.dtype).eps
     return bellman.rounding * bellman.scale(values) + (actions + 4) * eps * temperature
-
-
-def _backup(bellman: Bellman, values: Array, temperature: Array) -> tuple[Array, Array]:
-    return soft_maximum(lookahead(bellman.mdp, values), bellman.allowed, temperature)
 
 
 def _is_enough(
@@ -75,7 +79,9 @@ def sweeps(
 
     def advance(carry: tuple[Iterate, Array]) -> tuple[Iterate, Array]:
         old, count = carry
-        return Iterate(old.backup, _backup(bellman, old.backup, temperature)[0], zeros), count + 1
+        return Iterate(
+            old.backup, backup(bellman.mdp, bellman.allowed, old.backup, temperature)[0], zeros
+        ), count + 1
 
     def going(carry: tuple[Iterate, Array]) -> Array:
         now, count = carry
@@ -85,7 +91,7 @@ def sweeps(
         return discounted & unfinished & (count < budget + _SWEEPS_PER_DIGIT * digits)
 
     zeros, discounted = jnp.zeros_like(bellman.mdp.initial), bellman.mdp.discount < 1
-    first = soft_maximum(bellman.mdp.reward, bellman.allowed, temperature)[0]
+    first = _soft_maximum(bellman.mdp.reward, bellman.allowed, temperature)[0]
     end = jax.lax.while_loop(going, advance, (Iterate(zeros, first, zeros), jnp.int32(0)))[0]
     return end, discounted & _is_enough(bellman, end, temperature, tolerance)
 
@@ -101,8 +107,8 @@ def newton(
         old, policy, _, count, _ = carry
         inverse = resolvent(induce(mdp, policy))
         change, lengths = jax.vmap(inverse.apply)(jnp.stack([old.backup - old.values, counted]))
-        backup, policy = _backup(bellman, old.values + change, temperature)
-        new = Iterate(old.values + change, backup, lengths)
+        backed, policy = backup(bellman.mdp, bellman.allowed, old.values + change, temperature)
+        new = Iterate(old.values + change, backed, lengths)
         failed = (counted & ~(inverse.ends & is_short(lengths))).any()
         growing = (counted & (lengths > SETTLED * old.lengths)).any()
         going = growing | ~_is_enough(bellman, new, temperature, tolerance)
@@ -112,10 +118,10 @@ def newton(
     def run() -> Iterate:
         ending = as_probabilities(bellman.first, mdp.num_actions, start.values.dtype)
         ending *= bellman.allowed
-        backup, policy = _backup(bellman, start.values, temperature)
-        backup = jnp.where(mdp.discount < 1, backup, (ending * mdp.reward).sum(axis=1))
+        backed, policy = backup(bellman.mdp, bellman.allowed, start.values, temperature)
+        backed = jnp.where(mdp.discount < 1, backed, (ending * mdp.reward).sum(axis=1))
         policy = jnp.where(mdp.discount < 1, policy, ending)
-        carry = start._replace(backup=backup), policy, jnp.array(False), 0, needed
+        carry = start._replace(backup=backed), policy, jnp.array(False), 0, needed
         end, _, unsettled, _, _ = jax.lax.while_loop(lambda c: c[4], advance, carry)
         return end._replace(lengths=jnp.where(unsettled, jnp.inf, end.lengths))
 
@@ -134,10 +140,10 @@ def _fixed_point_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     # The policy is computed from the differentiable values, which makes higher derivatives right.
     (mdp, temperature, allowed, _), values = primals, fixed_point(*primals)
 
-    def backup(mdp: MDP, temperature: Array) -> tuple[Array, Array]:
-        return soft_maximum(lookahead(mdp, values), allowed, temperature)
+    def step(mdp: MDP, temperature: Array) -> tuple[Array, Array]:
+        return backup(mdp, allowed, values, temperature)
 
-    _, direct, policy = jax.jvp(backup, (mdp, temperature), tangents[:2], has_aux=True)
+    _, direct, policy = jax.jvp(step, (mdp, temperature), tangents[:2], has_aux=True)
     chain = induce(mdp, policy)
     chain = dataclasses.replace(chain, may_end=chain.may_end | ~allowed.any(axis=1))
     return values, resolvent(chain).apply(direct)

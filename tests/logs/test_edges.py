@@ -7,7 +7,8 @@ import pytest
 import jaxoff as jo
 from tests.helpers import dense_values, public_data, random_tables, thin_estimate
 
-TABLE = "state,action,next_state,probability,reward\n0,0,0,0.75,1\n0,0,2,0.25,-2\n0,1,1,1,0\n1,0,0,1,3\n"
+TABLE = "state,action,next_state,probability,reward\n"
+TABLE += "0,0,0,0.75,1\n0,0,2,0.25,-2\n0,1,1,1,0\n1,0,0,1,3\n"
 
 
 def read(tmp_path, text, **options):
