@@ -96,7 +96,8 @@ def _tilted(cells: Columns, cost: Array, law: Array, tilt: Array) -> tuple[Array
     total, change, first, second = (
         cells.per_pair(law * x) for x in (factor, less_one, factor * cost, factor * cost**2)
     )
-    log = jnp.where(change > -0.5, jnp.log1p(change), jnp.log(total))
+    # XLA's `log1p` loses two digits near -0.4.
+    log = jnp.where(change > -0.25, jnp.log1p(change), jnp.log(total))
     return log, first / total, second / total - (first / total) ** 2
 
 

@@ -7,6 +7,7 @@ than the spacing. It is a variant of categorical dynamic programming (Bellemare,
 2023).
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,13 +17,22 @@ from jaxtyping import Bool, Float
 
 from jaxoff.data import checks
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.runtime import Array, ArrayLike, concrete, kernel, promoting, pytree
+from jaxoff.runtime import Array, ArrayLike, cast, concrete, divide, kernel, promoting, pytree
 from jaxoff.solvers.backup import on_device
 from jaxoff.solvers.chain import Chain, induce, pull
 from jaxoff.solvers.checked import evaluated, from_start, solved_values, start_value
-from jaxoff.solvers.histograms import Grid, Moves, backup, extremes, point_mass, policy_moves
+from jaxoff.solvers.histograms import (
+    Grid,
+    Moves,
+    backup,
+    extremes,
+    point_mass,
+    policy_moves,
+    reweighted,
+)
 from jaxoff.solvers.horizon import recur
 from jaxoff.solvers.reachability import reachable
+from jaxoff.solvers.steps import changes_by_step, read_steps, state_values
 
 MAX_STEPS, MAX_ENTRIES = 2**17, 2**28
 _TAIL = 1e-9  # Backups stop once an episode is this unlikely to last longer.
@@ -93,7 +103,7 @@ def return_distribution(
 
     Args:
         mdp: The model. Each outcome pays its own reward; an estimate pays its pairs' means.
-        policy: [S, A] probabilities or [S] actions.
+        policy: [S, A] probabilities or [S] actions, or with a horizon, those of each step.
         horizon: Count only this many steps.
         num_atoms: The size of the grid; by default from 8,192 on small models to 512 on large ones.
 
@@ -103,7 +113,7 @@ def return_distribution(
     """
     check_model(mdp)
     horizon = checks.limit("horizon", horizon)
-    policy, valid = checks.read_probabilities(policy, mdp.available, mdp.probability.dtype)
+    policy, by_step, valid = _read_policy(mdp, policy, horizon)
     if num_atoms is None:
         num_atoms = int(np.clip(2 ** (_WORK // mdp.probability.size).bit_length(), *_ATOMS))
     num_atoms, moves = checks.whole_number("num_atoms", num_atoms, 4), policy_moves(mdp, policy)
@@ -112,25 +122,62 @@ def return_distribution(
             f"{len(moves.state):,} rows of outcomes times {num_atoms:,} atoms exceed the limit of "
             f"{MAX_ENTRIES:,}; pass a smaller num_atoms"
         )
-    result = _distribution(mdp, policy, moves, valid, horizon, num_atoms)
+    result = _distribution(mdp, policy, by_step, moves, valid, horizon, num_atoms)
     if concrete(result, mdp, policy) and np.isnan(result.mean):
         evaluated(start_value, mdp, policy, horizon)
         raise ValueError(f"more than {MAX_STEPS:,} steps of an episode count; pass a horizon")
     return result
 
 
+def _read_policy(
+    mdp: MDP, policy: ArrayLike, horizon: int | None
+) -> tuple[Float[Array, "S A"], Array | None, Bool[Array, ""]]:
+    """Return a fixed policy, or one with every action of a changing one and then that one too."""
+    policy, available, dtype = (
+        checks.numeric("policy", policy),
+        mdp.available,
+        mdp.probability.dtype,
+    )
+    if not changes_by_step(policy, available.shape, horizon):
+        policy, valid = checks.read_probabilities(policy, available, dtype)
+        return policy, None, valid
+    policy, valid = read_steps(policy, available, dtype)
+    if concrete(policy):
+        taken = policy > 0 if policy.ndim == 3 else np.eye(mdp.num_actions, dtype=bool)[policy]
+        available = available & taken.any(axis=0)
+    return cast(checks.uniform(available), dtype), policy, valid
+
+
 @kernel("horizon", "num_atoms")
 def _distribution(
-    mdp: MDP, policy: Array, moves: Moves, valid: Array, horizon: int | None, num_atoms: int
+    mdp: MDP,
+    policy: Array,
+    by_step: Array | None,
+    moves: Moves,
+    valid: Array,
+    horizon: int | None,
+    num_atoms: int,
 ) -> ReturnDistribution:
     mdp = on_device(mdp)
     chain = induce(mdp, policy)
     values, trusted = solved_values(chain, horizon)
+    if by_step is not None:
+        values, trusted = state_values(mdp, None, by_step)
     valid &= from_start(mdp, trusted) & (mdp.discount >= 0)
     plan = _plan(
         *jax.lax.stop_gradient((chain, moves, mdp.initial, values)), valid, horizon, num_atoms
     )
-    below = _backed_up(moves, mdp.discount, plan, horizon, num_atoms)
+    step = backup(moves, mdp.discount, plan.grid, num_atoms)
+    below = point_mass(plan.start / plan.grid.spacing, plan.grid, num_atoms)
+
+    def back_up(below: Array, done: Array) -> tuple[Array, None]:
+        if by_step is None:
+            return step(below), None
+        now = checks.as_probabilities(by_step[-1 - done], mdp.num_actions, below.dtype)
+        acting = reweighted(moves, jnp.where(policy > 0, divide(now, policy), 1))
+        return backup(acting, mdp.discount, plan.grid, num_atoms)(below), None
+
+    below = recur(back_up, below, horizon)[0] if horizon else _fixed_point(step, below, plan.steps)
     probability = jnp.diff(jnp.dot(mdp.initial, below, precision="highest"), prepend=0)
     probability -= jax.lax.stop_gradient(jnp.minimum(probability, 0))
     atoms = (plan.grid.first + jnp.arange(num_atoms)) * plan.grid.spacing
@@ -196,25 +243,16 @@ def _steps(chain: Chain, initial: Array, valid: Array, num_atoms: int) -> tuple[
     return steps, chain.discount**steps <= hidden
 
 
-def _backed_up(
-    moves: Moves, discount: Array, plan: _Plan, horizon: int | None, num_atoms: int
-) -> Float[Array, "S N"]:
-    """Return each state's distribution function. Without a horizon, derivatives are implicit."""
-    step = backup(moves, discount, plan.grid, num_atoms)
-    start = point_mass(plan.start / plan.grid.spacing, plan.grid, num_atoms)
-    if horizon is not None:
-        return recur(lambda below, _: (step(below), None), start, horizon)[0]
+def _fixed_point(step: Callable, start: Float[Array, "S N"], count: Array) -> Float[Array, "S N"]:
+    """Apply `step` `count` times, and differentiate the result as its fixed point."""
 
-    def iterate(residual: Array, start: Array) -> Array:
-        return jax.lax.fori_loop(0, plan.steps, lambda _, x: x - residual(x), start)
+    def repeat(function: Callable, first: Array) -> Array:
+        return jax.lax.fori_loop(0, count, lambda _, x: function(x), first)
 
-    def neumann(system: Array, rhs: Array) -> Array:
-        return iterate(lambda x: system(x) - rhs, rhs)
+    def neumann(system: Callable, rhs: Array) -> Array:
+        return repeat(lambda x: x + rhs - system(x), rhs)
 
-    def solve(_: object, start: Array) -> Array:
-        return jax.lax.fori_loop(0, plan.steps, lambda _, below: step(below), start)
-
-    def tangent(system: Array, rhs: Array) -> Array:
+    def tangent(system: Callable, rhs: Array) -> Array:
         return jax.lax.custom_linear_solve(system, rhs, neumann, neumann)
 
-    return jax.lax.custom_root(lambda below: below - step(below), start, solve, tangent)
+    return jax.lax.custom_root(lambda x: x - step(x), start, lambda _, x: repeat(step, x), tangent)

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.mdp import MDP
+from jaxoff.data.layout import Layout
+from jaxoff.data.mdp import MDP, Background
 from jaxoff.runtime import Array, cast, concrete, lookup, namespace, possible, scatter
 from jaxoff.solvers.backup import stored
 
@@ -21,6 +22,7 @@ class Moves(NamedTuple):
 
     Attributes:
         state: The state that each row leaves.
+        action: The action that it takes there.
         successor: A state, or S + b for one drawn from background law b.
         flow: The probability of each outcome in its state.
         ended: Whether it terminates.
@@ -29,6 +31,7 @@ class Moves(NamedTuple):
     """
 
     state: Int[Array, " R"]
+    action: Int[Array, " R"]
     successor: Int[Array, "R K"]
     flow: Float[Array, "R K"]
     ended: Bool[Array, "R K"]
@@ -39,32 +42,37 @@ class Moves(NamedTuple):
 def policy_moves(mdp: MDP, policy: Float[Array, "S A"]) -> Moves:
     """List the outcomes of a checked policy. If it is concrete, unused actions are left out."""
     shared, mdp = mdp.background, dataclasses.replace(mdp, background=None).unshared()
-    xp, layout, size = namespace(mdp, policy, shared), mdp.layout, mdp.num_states
-    # A terminal state's first action stands for ending at once, with nothing paid.
+    layout, dtype = mdp.layout, mdp.probability.dtype
+    cells = [layout.next_state, mdp.probability, layout.terminated, mdp.cell_reward]
+    successor, law, ended, extra = cells if shared is None else _with_jumps(cells, shared, layout)
+    # A terminal state's first cell stands for ending at once, with nothing paid.
     idle = mdp.terminal[:, None] & (np.arange(mdp.num_actions) == 0)[None]
-    flow, extra = layout.per_cell(policy) * mdp.probability, mdp.cell_reward
-    stops = layout.per_cell(idle) & (np.arange(len(flow)) < idle.size)[:, None]
-    stops = stops & (np.arange(flow.shape[1]) == 0)[None]
-    cells = [layout.next_state, flow + stops, layout.terminated | stops]
-    laws = np.zeros((0, size), flow.dtype)
-    if shared is not None:
-        laws, below = shared.probability, ((0, len(layout.spill)), (0, 0))
-        jumps = xp.pad((policy[..., None] * shared.weight).reshape(idle.size, -1), below)
-        more = size + np.arange(len(laws), dtype=np.int32), jumps, shared.terminated
-        cells = [
-            xp.hstack([x, xp.broadcast_to(y, jumps.shape)])
-            for x, y in zip(cells, more, strict=True)
-        ]
-        extra = None if extra is None else xp.pad(extra, ((0, 0), (0, len(laws))))
+    stops = layout.per_cell(idle) & (np.arange(len(law)) < idle.size)[:, None]
+    stops = stops & (np.arange(law.shape[1]) == 0)[None]
     reward = layout.per_cell(mdp.pair_reward) + (0 if extra is None else extra)
-    reward = _narrowed(reward * layout.per_cell(mdp.available), cells[1])
+    reward = cast(_narrowed(reward * layout.per_cell(mdp.available), law), dtype)
+    flow = cast(layout.per_cell(policy) * law + stops, dtype)
+    rows = *divmod(layout.pair, mdp.num_actions), successor, flow, ended | stops, reward
     used = possible(layout.per_cell((policy > 0) | idle))
-    state, successor, flow, ended, reward = (
-        x if len(used) == len(x) else lookup(x, used)
-        for x in (layout.pair // mdp.num_actions, *cells, reward)
-    )
-    dtype = mdp.probability.dtype
-    return Moves(state, successor, cast(flow, dtype), ended, cast(reward, dtype), cast(laws, dtype))
+    laws = np.zeros((0, mdp.num_states)) if shared is None else shared.probability
+    kept = (x if len(used) == len(x) else lookup(x, used) for x in rows)
+    return Moves._make([*kept, cast(laws, dtype)])
+
+
+def _with_jumps(cells: list[Array], shared: Background, layout: Layout) -> list[Array]:
+    """Add a column for each background law to the successors, chances, ends and extra rewards."""
+    xp, count = namespace(cells, shared), len(shared.terminated)
+    jumps = xp.pad(shared.weight.reshape(-1, count), ((0, len(layout.spill)), (0, 0)))
+    more = layout.num_states + np.arange(count, dtype=np.int32), jumps, shared.terminated, 0 * jumps
+    return [
+        None if x is None else xp.hstack([x, xp.broadcast_to(y, jumps.shape)])
+        for x, y in zip(cells, more, strict=True)
+    ]
+
+
+def reweighted(moves: Moves, factor: Float[Array, "S A"]) -> Moves:
+    """Multiply each action's probability by a factor."""
+    return moves._replace(flow=moves.flow * factor[moves.state, moves.action][:, None])
 
 
 def _narrowed(reward: Float[Array, "R J"], flow: Float[Array, "R K"]) -> Float[Array, "R L"]:

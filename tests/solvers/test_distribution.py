@@ -16,8 +16,8 @@ def enumerated(mdp, policy, horizon):
     mdp = jax.tree.map(np.asarray, mdp).unshared()
     layout, paths, done = mdp.layout, [(s, 0.0, p) for s, p in enumerate(mdp.initial) if p], []
     paid = layout.per_cell(mdp.pair_reward) + mdp.cell_reward
-    chance = layout.per_cell(policy) * mdp.probability
-    for step in range(horizon):
+    for step, choice in enumerate(np.broadcast_to(policy, (horizon, *mdp.available.shape))):
+        chance = layout.per_cell(choice) * mdp.probability
         done += [path[1:] for path in paths if mdp.terminal[path[0]]]
         moved = [
             (layout.next_state[at], z + mdp.discount**step * paid[at], p * chance[at], at)
@@ -46,6 +46,15 @@ def test_a_horizon_matches_every_path(dtype):
         mdp = jo.MDP.from_dense(transition, reward, discount, start, [0, 0, 0, 1])
         found = jo.return_distribution(mdp, policy, horizon=4)
         assert_within_bound(found, *enumerated(mdp, policy * mdp.available, 4), 0.02)
+
+
+@pytest.mark.slow
+def test_a_policy_may_change_by_step():
+    transition, reward, start, _ = random_tables(3, 4, 2)
+    mdp = jo.MDP.from_dense(transition, reward[..., None] + np.arange(4), 0.9, start, [0, 0, 0, 1])
+    actions = np.array([[0, 1, 1, 0], [1, 1, 0, 0], [0, 1, 0, 0]])
+    found = jo.return_distribution(mdp, actions, horizon=3)
+    assert_within_bound(found, *enumerated(mdp, np.eye(2)[actions], 3), 0.02)
 
 
 def loop(rewards, chances, discount, ends=(0, 0)):
