@@ -162,7 +162,8 @@ def _distribution(
     chain = induce(mdp, policy)
     values, trusted = solved_values(chain, horizon)
     if by_step is not None:
-        values, trusted = state_values(mdp, None, by_step)
+        values = state_values(mdp, None, by_step)[0]
+        trusted = jnp.isfinite(values)
     valid &= from_start(mdp, trusted) & (mdp.discount >= 0)
     plan = _plan(
         *jax.lax.stop_gradient((chain, moves, mdp.initial, values)), valid, horizon, num_atoms

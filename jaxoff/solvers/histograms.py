@@ -43,7 +43,7 @@ def policy_moves(mdp: MDP, policy: Float[Array, "S A"]) -> Moves:
     """List the outcomes of a checked policy. If it is concrete, unused actions are left out."""
     shared, mdp = mdp.background, dataclasses.replace(mdp, background=None).unshared()
     layout, dtype = mdp.layout, mdp.probability.dtype
-    cells = [layout.next_state, mdp.probability, layout.terminated, mdp.cell_reward]
+    cells: list[Array] = [layout.next_state, mdp.probability, layout.terminated, mdp.cell_reward]
     successor, law, ended, extra = cells if shared is None else _with_jumps(cells, shared, layout)
     # A terminal state's first cell stands for ending at once, with nothing paid.
     idle = mdp.terminal[:, None] & (np.arange(mdp.num_actions) == 0)[None]

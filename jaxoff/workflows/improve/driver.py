@@ -6,21 +6,23 @@ from typing import Any
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from jaxoff.data.blocks import select
 from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes, cluster_of
 from jaxoff.decisions.advice import Advice, advise, held_out
 from jaxoff.decisions.proposal import Search
 from jaxoff.intervals.analysis import analyse
 from jaxoff.intervals.problem import Settings
-from jaxoff.logs import side_information
-from jaxoff.logs.assembly import Ends
-from jaxoff.logs.labelled import labelled_policy, largest_pairs
+from jaxoff.logs import narrowing, side_information
+from jaxoff.logs.labelled import largest_pairs
 from jaxoff.logs.log import Log
-from jaxoff.logs.reading import Columns, read
+from jaxoff.logs.policies import check_actions
+from jaxoff.logs.reading import read
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
 from jaxoff.runtime import divide, workflow_settings
 from jaxoff.verdicts.verdict import judge
 from jaxoff.workflows.improve.result import Change, Improvement
+from jaxoff.workflows.improve.rule import improved
 from jaxoff.workflows.shared import findings
 from jaxoff.workflows.shared.assessment import (
     LOGGED,
@@ -52,6 +54,8 @@ def improve(
     reward_range: Range = None,
     return_range: Range = None,
     *,
+    features: Any = None,
+    depth: int = 3,
     horizon: int | None = None,
     deterministic: bool = False,
     confounding: float | None = None,
@@ -61,6 +65,7 @@ def improve(
     seed: int = 0,
     columns: Columns | None = None,
     ends: Ends = None,
+    missing: Missing = "error",
     decimal: str | None = None,
     encoding: str | None = None,
 ) -> Improvement:
@@ -73,12 +78,15 @@ def improve(
     model, the doubly robust estimate or the model with the step in its state must show the gain.
 
     Args:
-        log: A CSV or Parquet file, a table, or what an adapter returns; see `jo.logs.read`.
+        log: A file, a folder, a table, or what an adapter returns; see `jo.logs.read`.
         discount: From 0 to 1, where 1 gives the plain total. It may be left out only if every
             episode is a single terminated step. That is a one-step problem, with discount 0.
         confidence: The level of each interval.
         reward_range: Bounds on a step's reward, as in `jo.evaluate`, for a certified interval.
         return_range: Bounds on the discounted return from any step on, likewise.
+        features: As in `jo.evaluate`. The policy is then a `jo.logs.Rule`: a tree on these columns,
+            grown on half of the episodes and tested on the other half.
+        depth: The most conditions in one case of that rule.
         horizon: Count only this many steps. The policy is still the same at every step.
         deterministic: Propose one action for each state that the log shows.
         confounding: Recommend only a gain that survives this much, as in `jo.evaluate`.
@@ -89,6 +97,7 @@ def improve(
         seed: Draws the splits. Trying several and keeping the best voids the test.
         columns: The log's own column names, by role.
         ends: "terminated" or "truncated", for episodes whose last row has no flag.
+        missing: "cut" cuts an episode off at its first missing value or gap, instead of raising.
         decimal: The decimal mark of a text file, if it is ambiguous.
         encoding: A text file's encoding, if it is not UTF-8.
 
@@ -100,30 +109,41 @@ def improve(
     """
     options = Options(
         discount, confidence, reward_range, return_range,
-        horizon=horizon, confounding=confounding, independent=independent, seed=seed,
+        features=features, horizon=horizon, confounding=confounding, independent=independent,
+        seed=seed, columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
     ).checked()  # fmt: skip
     starts = side_information.read_starts(initial)
-    log = read(log, columns=columns, ends=ends, decimal=decimal, encoding=encoding)
+    log = read(log, features=features, **options.reading)
+    check_actions(log)
+    if features is not None or log.features is not None:
+        if allowed is not None:
+            raise ValueError("allowed is for a table of states; leave it out, or bin the features")
+        options, place = (
+            dataclasses.replace(options, initial=initial),
+            shuffled(log.episodes, options.seed),
+        )
+        return improved(log, place, options, depth, deterministic=bool(deterministic))
     settings = options.settings(settled(options.discount, log.episodes), None, None)
     check_ranges(log.episodes, settings, log.name_step)
     place = shuffled(log.episodes, options.seed)
     held = held_out(place)
-    log, mask = side_information.read_allowed(
-        log.extended(starts), {} if allowed is None else allowed, decimal=decimal, encoding=encoding
+    log, listed = side_information.list_allowed(
+        side_information.with_starts(log, starts), allowed, decimal=decimal, encoding=encoding
     )
+    log, [listed] = narrowing.narrowed(log, [listed], merge=not deterministic)
     settings = dataclasses.replace(settings, initial=side_information.place_starts(log, starts))
-    search = Search(mask, deterministic=bool(deterministic))
+    search = Search(side_information.allowed_mask(log, listed), deterministic=bool(deterministic))
     advice, whole = advised(log, place, settings, options, search)
     policy, scoring = advice.target.probabilities[: len(log.states)], _subset(log, held, place)
     report = _report(whole, scoring, settings)
     return Improvement(
         recommended=bool(advice.recommended) and (report.confounded_gain or (1,))[0] > 0,
-        policy=labelled_policy(log.states, log.actions, policy),
+        policy=narrowing.unmerged(policy, log),
         report=report,
         changes=_changes(log, policy),
         caution=float(search.caution) * (not deterministic),
         num_fitted=int((~held).sum()),
-        held_out=scoring,
+        held_out=scoring.whole or scoring,
         discount=settings.discount,
     )
 
@@ -145,7 +165,7 @@ def advised(
         advice = advise(
             data, place, settings, options.confidence, search, discount_stops=discount_stops(log)
         )
-        check(log, [NAME], advice.verdict.analysis, follow_logged=True)
+        check(log, [NAME], advice.verdict.analysis, following=[NAME])
     return advice, Assessment(log, data, (NAME, LOGGED), advice.verdict, options)
 
 
@@ -176,10 +196,15 @@ def _report(whole: Assessment, held: Log, settings: Settings) -> Report:
 def _subset(log: Log, chosen: Bool[np.ndarray, " N"], place: Int[np.ndarray, " N"]) -> Log:
     """Return a log of some episodes in the order of their places, which number its clusters."""
     order = np.flatnonzero(chosen)[np.argsort(place[chosen], kind="stable")]
-    episodes, _ = select(log.episodes, order)
-    if episodes.cluster is not None:
-        episodes = dataclasses.replace(episodes, cluster=place[order])
-    return dataclasses.replace(log, episodes=episodes)
+    log = log.selected(order)
+    if log.episodes.cluster is None:
+        return log
+
+    def numbered(x: Log) -> Log:
+        episodes = dataclasses.replace(x.episodes, cluster=place[order])
+        return dataclasses.replace(x, episodes=episodes, whole=x.whole and numbered(x.whole))
+
+    return numbered(log)
 
 
 def _changes(log: Log, policy: Float[np.ndarray, "S A"]) -> tuple[Change, ...]:
@@ -188,5 +213,5 @@ def _changes(log: Log, policy: Float[np.ndarray, "S A"]) -> tuple[Change, ...]:
     more = np.where(policy > logged + 1e-9, steps * (policy - logged), 0)
     return tuple(
         Change(*labels, float(logged[pair]), float(policy[pair]))
-        for labels, pair, _ in largest_pairs(log.states, log.actions, more)
+        for labels, pair, _ in largest_pairs(log.states, log.actions, more, log.slots)
     )

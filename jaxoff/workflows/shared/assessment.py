@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import jax
 import numpy as np
@@ -15,7 +15,7 @@ from jaxoff.estimators.transitions import sample_mean
 from jaxoff.intervals.analysis import Analysis, Interval, analyse
 from jaxoff.intervals.fit import Fit
 from jaxoff.intervals.missing import traps
-from jaxoff.intervals.problem import Problem, Settings, Target
+from jaxoff.intervals.problem import Problem, Settings
 from jaxoff.intervals.resamples import resampler
 from jaxoff.logs.log import Log
 from jaxoff.runtime import workflow_settings
@@ -23,31 +23,18 @@ from jaxoff.runtime.chunks import DEFAULT_MEMORY, map_chunks
 from jaxoff.verdicts.confounding import Outcomes, outcomes
 from jaxoff.verdicts.verdict import Question, Tests, Verdict, judge
 from jaxoff.workflows.shared.options import Options
+from jaxoff.workflows.shared.shifted import check_logger, is_shifted, target_of
 
 LOGGED = "logged"
 
 
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Assessment:
-    """Named policies fitted to one log. Arrays over states may have spare rows beyond the log's.
-
-    Attributes:
-        log: The log.
-        data: Its episodes and counts, as they were analysed.
-        names: The policies' names, with the logged behavior's last, as `LOGGED`.
-        verdict: Their analysis, with the checks on its model.
-        options: The options.
-    """
+class Judged:
+    """Named policies with a verdict on one log. The logged behavior's name is last, as `LOGGED`."""
 
     log: Log
-    data: Tallied
     names: tuple[str, ...]
     verdict: Verdict
     options: Options
-
-    @property
-    def analysis(self) -> Analysis:
-        return self.verdict.analysis
 
     @property
     def confidence(self) -> float:
@@ -56,11 +43,7 @@ class Assessment:
     @property
     def behavior_ends(self) -> bool:
         """Whether the logged behavior has a value in the model. At discount 1 it may have none."""
-        return bool(np.isfinite(self.fit(LOGGED).point.value))
-
-    def fit(self, name: str) -> Fit:
-        """Return a policy's fit."""
-        return self.analysis.fits[self._index(name)]
+        return bool(np.isfinite(self.verdict.analysis.estimate(len(self.names) - 1)[0]))
 
     def question(self, name: str, baseline: str | None = None) -> Question:
         """Ask for a policy's value, or its paired gain over another policy or over `LOGGED`."""
@@ -76,6 +59,42 @@ class Assessment:
     def interval(self, name: str, baseline: str | None = None) -> Interval:
         """Return the answer to that question."""
         return self.question(name, baseline).answer()
+
+    def confounded(self, question: Question, strength: float, side: int) -> float:
+        """Return one end of a value or a gain under hidden confounding of this strength."""
+        raise ValueError("confounding is for a table of states")
+
+    def _index(self, name: str) -> int:
+        if name not in self.names:
+            raise ValueError(f"no policy is named {name!r}; there are {list(self.names)}")
+        return self.names.index(name)
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Assessment(Judged):
+    """Named policies fitted to a table. Arrays over states may have spare rows beyond the log's.
+
+    Attributes:
+        log: The log.
+        data: Its episodes and counts, as they were analysed.
+        names: The policies' names.
+        verdict: Their analysis, with the checks on its model.
+        options: The options.
+    """
+
+    log: Log
+    data: Tallied
+    names: tuple[str, ...]
+    verdict: Verdict[Analysis]
+    options: Options
+
+    @property
+    def analysis(self) -> Analysis:
+        return self.verdict.analysis
+
+    def fit(self, name: str) -> Fit:
+        """Return a policy's fit."""
+        return self.analysis.fits[self._index(name)]
 
     def confounded(self, question: Question, strength: float, side: int) -> float:
         """Return one end of a value or a gain under hidden confounding of this strength."""
@@ -100,20 +119,15 @@ class Assessment:
             verdict = judge(data, analysis, discount_stops=discount_stops(self.log), tests=tests)
         return dataclasses.replace(self, verdict=verdict)
 
-    def _index(self, name: str) -> int:
-        if name not in self.names:
-            raise ValueError(f"no policy is named {name!r}; there are {list(self.names)}")
-        return self.names.index(name)
 
-
-def check(log: Log, names: Sequence[str], analysis: Analysis, *, follow_logged: bool) -> None:
-    """Raise if a policy has no value, or reaches a state that it omits without leave to."""
+def check(log: Log, names: Sequence[str], analysis: Analysis, following: Collection[str]) -> None:
+    """Raise if a policy has no value, or reaches a state that it omits and is not `following`."""
     for name, fit in zip(names, analysis.fits[:-1], strict=True):
         who = "the policy" if len(names) == 1 else f"the policy {name!r}"
-        if not follow_logged:
+        if name not in following:
             _refuse_gaps(log, fit, who)
         _refuse_failure(log, analysis.problem, fit, who)
-    _refuse_survival(log, analysis.problem)
+    refuse_survival(log, analysis.problem.settings)
 
 
 def _refuse_gaps(log: Log, fit: Fit, who: str) -> None:
@@ -148,9 +162,9 @@ def has_value(fit: Fit) -> bool:
     return bool(np.isfinite(fit.point.value + fit.low.value + fit.high.value))
 
 
-def _refuse_survival(log: Log, problem: Problem) -> None:
+def refuse_survival(log: Log, settings: Settings) -> None:
     """If only the end pays, and always the same, all policies are worth that in the long run."""
-    settings, episodes = problem.settings, log.episodes
+    episodes = log.episodes
     if settings.discount < 1 or settings.horizon is not None or settings.reward is not None:
         return
     cut, paid = cut_off(episodes), episodes.reward[episodes.terminated]
@@ -185,14 +199,24 @@ def assess(
     settings: Settings,
     options: Options,
     tests: Tests | None = None,
+    following: Collection[str] = (),
 ) -> Assessment:
-    """Analyse named policies and the logged behavior, `check` the result, and judge its model."""
-    data, analysis = analysed(log, policies, settings, follow_logged=options.follow_logged)
+    """Analyse named policies and the logged behavior, `check` the result, and judge its model.
+
+    The policies named in `following` may follow the log, whatever the options say.
+    """
+    shifts = any(map(is_shifted, policies.values()))
+    if shifts and options.bootstrap:
+        raise ValueError("a shifted policy has no bootstrap interval; leave bootstrap out")
+    following = policies if options.follow_logged else following
+    data, analysis = analysed(log, policies, settings, following)
     with workflow_settings():
         if options.bootstrap:
             resamples = _resamples(data, analysis, options.bootstrap, options.seed)
             analysis = dataclasses.replace(analysis, resamples=resamples)
         verdict = judge(data, analysis, discount_stops=discount_stops(log), tests=tests)
+    if shifts:
+        check_logger(log.episodes, verdict.tests)
     return Assessment(log, data, (*policies, LOGGED), verdict, options)
 
 
@@ -200,20 +224,19 @@ def analysed(
     log: Log,
     policies: Mapping[str, Float[np.ndarray, "S A"]],
     settings: Settings,
-    *,
-    follow_logged: bool,
+    following: Collection[str] = (),
 ) -> tuple[Tallied, Analysis]:
     """Analyse named policies and the logged behavior in float64, and `check` the result.
 
-    A policy omits the states in which its row is 0.
+    A policy omits the states in which its row is 0, and acts as logged with what other rows lack.
     """
     if LOGGED in policies:
         raise ValueError(f"the name {LOGGED!r} stands for the logged behavior; choose another")
     tables = [*policies.values(), np.zeros(log.episodes.available.shape)]
     with workflow_settings():
         data = tallied(log, settings)
-        analysis = analyse(data, [Target.following_log(x) for x in tables], settings)
-        check(log, list(policies), analysis, follow_logged=follow_logged)
+        analysis = analyse(data, [target_of(x, data.counts) for x in tables], settings)
+        check(log, list(policies), analysis, following)
     return data, analysis
 
 

@@ -12,8 +12,10 @@ from jaxoff.estimators.model import check_estimator
 from jaxoff.estimators.transitions import Estimator, sample_mean
 from jaxoff.estimators.unseen import RULES, Unseen
 from jaxoff.intervals.problem import Settings, read_range
-from jaxoff.logs.assembly import Ends
-from jaxoff.logs.reading import Columns
+from jaxoff.logs.log import Log
+from jaxoff.logs.reading import read
+from jaxoff.logs.roles import Columns
+from jaxoff.logs.rows import Ends, Missing
 from jaxoff.logs.side_information import Inputs, read_inputs
 from jaxoff.verdicts.api import read_strength
 
@@ -29,6 +31,7 @@ class Options:
     confidence: float
     reward_range: Range
     return_range: Range
+    features: Any = None
     horizon: int | None = None
     reward: Any = None
     initial: Any = None
@@ -42,8 +45,10 @@ class Options:
     seed: int = 0
     columns: Columns | None = None
     ends: Ends = None
+    missing: Missing = "error"
     decimal: str | None = None
     encoding: str | None = None
+    narrow: bool = True  # Not the user's: whether a large log's states may number their actions.
 
     def checked(self) -> Self:
         """Check whatever can be checked before a long log is read."""
@@ -66,14 +71,25 @@ class Options:
             seed=checks.whole_number("seed", self.seed, 0),
         )
 
+    @property
+    def reading(self) -> dict[str, Any]:
+        """The options of `jo.logs.read`."""
+        return {x: getattr(self, x) for x in ("columns", "ends", "missing", "decimal", "encoding")}
+
+    def with_features(self, source: Any) -> Log | None:
+        """Read a log that has features, or is asked for them. Otherwise return None."""
+        if self.features is None and not (isinstance(source, Log) and source.features):
+            return None
+        return read(source, features=self.features, **self.reading)
+
     def read(
         self, source: Any, policies: Sequence[Any], behavior: Any = None
     ) -> tuple[Inputs, Settings]:
         """Read a log and policies, and put the settings in the log's indices."""
-        inputs = read_inputs(
-            source, policies, self.reward, self.initial, behavior,
-            columns=self.columns, ends=self.ends, decimal=self.decimal, encoding=self.encoding,
-        )  # fmt: skip
+        # Another estimator may rely on an action's having one index in every state.
+        narrow = self.narrow and self.estimator is sample_mean
+        given = self.reward, self.initial, behavior, narrow
+        inputs = read_inputs(source, policies, *given, **self.reading)
         discount = settled(self.discount, inputs.log.episodes)
         return inputs, self.settings(discount, inputs.reward, inputs.initial)
 
