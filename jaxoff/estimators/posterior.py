@@ -65,9 +65,10 @@ def sample_model(
         prior_weight: Multiplies the prior.
         unseen: The rule for a pair with neither data nor prior.
 
-    >>> counts = jo.sample_counts(jax.random.key(0), jo.envs.figure_one(0.25), [0, 0], 10**6)
-    >>> print(f"{jo.value(jo.sample_model(jax.random.key(1), counts, 1.0), [0, 0]):.1f}")
-    4.0
+    >>> counts = jo.logs.empty_counts(2, 1)
+    >>> model = jo.sample_model(jax.random.key(0), counts, 0.9, initial=0, prior=np.eye(2)[:, None])
+    >>> model.to_dense().tolist()
+    [[[1.0, 0.0]], [[0.0, 1.0]]]
     """
     bits.check_key(key)
     discount, reward, initial = read_known(counts, discount, reward, initial)

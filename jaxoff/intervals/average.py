@@ -61,11 +61,12 @@ def average_reward(
         reward_range: A (low, high) known to hold every reward; by default, that of the data.
         capacity: Room for this many different outcomes; see `jo.count`.
 
-    >>> mdp = jo.envs.chain().replace(discount=1)
-    >>> path = jo.sample_episodes(jax.random.key(0), mdp, np.full((5, 2), 0.5), 1, step_limit=5000)
-    >>> result = jo.intervals.average_reward(path, [1] * 5)
-    >>> bool(result.lower < jo.average_reward(mdp, [1] * 5) < result.upper)
-    True
+    >>> states = np.random.default_rng(0).integers(2, size=10_000)
+    >>> table = dict(episode=0 * states, state=states, action=0 * states, reward=states)
+    >>> path = jo.logs.read(table, ends="truncated").episodes
+    >>> result = jo.intervals.average_reward(path, "logged")
+    >>> print(f"{result.value:.1f} {result.upper - result.lower:.2f}")
+    0.5 0.02
     """
     confidence, episodes = checks.confidence_level(confidence), fetched(episodes)
     counts, cell = count_cells(episodes, capacity)

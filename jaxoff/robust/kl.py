@@ -149,9 +149,9 @@ def kl_ball(mdp: MDP, radius: ArrayLike, *, value_range: ArrayLike = None) -> KL
         radius: In nats: one number, or [S, A].
         value_range: A (low, high) known to hold every state's value. Discount 1 needs it.
 
-    >>> ball = jo.robust.kl_ball(jo.envs.chain(), 0.05)
-    >>> bool(jo.robust.evaluate(ball, [1] * 5).value < jo.value(jo.envs.chain(), [1] * 5))
-    True
+    >>> coin = jo.MDP.from_edges([0, 0], [0, 0], [0, 0], [0.5, 0.5], [0, 1], discount=0)
+    >>> print(f"{jo.robust.evaluate(jo.robust.kl_ball(coin, 0.02), [0]).value:.2f}")
+    0.40
     """
     check_model(mdp)
     # No row is further than -log(the least probability), which is below this in any float width.

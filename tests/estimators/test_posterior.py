@@ -27,7 +27,7 @@ def is_beta(x, a, b):
     return stats.kstest(x, stats.beta(a, b).cdf).pvalue > 1e-3
 
 
-def test_rows_are_dirichlet_and_zeros_stay(dtype):
+def test_rows_are_dirichlet_and_zeros_stay():
     rows = drawn(prior=PRIOR)[0]
     np.testing.assert_allclose(rows.sum(-1), 1, rtol=1e-5)
     assert is_beta(rows[:, 0, 0, 1], 3.5, 3)
@@ -37,7 +37,7 @@ def test_rows_are_dirichlet_and_zeros_stay(dtype):
 
 
 @pytest.mark.slow
-def test_without_a_prior_it_is_the_bayesian_bootstrap():
+def test_without_a_prior_it_is_the_bayesian_bootstrap(x64):
     rows, rewards, starts = drawn()
     assert is_beta(rows[:, 0, 0, 1], 3, 1)
     assert is_beta(starts[:, 0], 4, 2)

@@ -44,6 +44,7 @@ def test_chains_of_every_structure(dtype):
     assert several >= 10
 
 
+@pytest.mark.slow
 def test_a_chain_too_slow_for_the_dtype_is_refused():
     leak = np.array([[[1 - 1e-9, 1e-9]], [[3e-9, 1 - 3e-9]]])
     mdp = jo.MDP.from_dense(leak, [[0], [1]], 1)

@@ -22,7 +22,7 @@ def iterated(mdp, temperature, steps):
     return values, softmax(q / temperature, axis=1)
 
 
-@pytest.mark.parametrize("horizon", [None, 4])
+@pytest.mark.parametrize("horizon", [None, pytest.param(4, marks=pytest.mark.slow)])
 def test_it_matches_value_iteration(dtype, horizon):
     for temperature, discount in [(1e-4, 0.9), (0.3, 0.99), (50, 0.5), (0.1, 0)]:
         mdp = MODEL.replace(discount=discount)
@@ -34,6 +34,7 @@ def test_it_matches_value_iteration(dtype, horizon):
         np.testing.assert_allclose(first, [*policy, np.zeros(3)], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("stay", "bounded"), [(-1, True), (-0.01, True), (0, False), (1, False)])
 def test_a_loop_at_discount_1(dtype, stay, bounded):
     """Staying or leaving has exp(v / t) = exp((stay + v) / t) + exp(2 / t)."""

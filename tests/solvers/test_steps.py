@@ -44,6 +44,7 @@ def test_each_quantity_follows_the_steps(x64):
     np.testing.assert_allclose(jo.state_values(MODELS, policy[0]), fixed)
 
 
+@pytest.mark.slow
 def test_a_robust_policy_can_be_evaluated():
     ball = jo.robust.l1_ball(MODELS[0], 0.3)
     bound = jo.robust.solve(ball, horizon=3)
