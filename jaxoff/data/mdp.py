@@ -15,6 +15,7 @@ from jaxoff.runtime import (
     ArrayLike,
     concrete,
     divide,
+    fetched,
     lookup,
     namespace,
     possible,
@@ -196,11 +197,12 @@ class MDP:
         6.0
         """
         check_model(self)
-        mdp, dtype, valid = self, self.probability.dtype, self.discount >= 0
+        mdp = fetched(self)
+        dtype, valid = mdp.probability.dtype, mdp.discount >= 0
         if reward is not None:
             pairs = self.available.shape
             reward = checks.numeric("reward", reward, pairs, (*pairs, self.num_states))
-            mdp = self.unshared() if reward.ndim == 3 else self
+            mdp = mdp.unshared() if reward.ndim == 3 else mdp
             paid, extra, finite = construct.rewards(mdp.layout, reward, dtype)
             mdp, valid = (
                 dataclasses.replace(mdp, pair_reward=paid, cell_reward=extra),
@@ -209,7 +211,7 @@ class MDP:
         if initial is not None:
             start, proper = checks.start_law(initial, self.num_states, dtype)
             mdp, valid = dataclasses.replace(mdp, initial=start), valid & proper
-        discount = checks.discount_factor(self.discount if discount is None else discount, valid)
+        discount = checks.discount_factor(mdp.discount if discount is None else discount, valid)
         return dataclasses.replace(mdp, discount=discount)
 
     def astype(self, dtype: type[np.floating]) -> "MDP":

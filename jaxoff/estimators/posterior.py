@@ -71,6 +71,7 @@ def sample_model(
     [[[1.0, 0.0]], [[0.0, 1.0]]]
     """
     bits.check_key(key)
+    counts = fetched(counts) if isinstance(counts, Counts) else counts
     discount, reward, initial = read_known(counts, discount, reward, initial)
     checks.one_of("unseen", unseen, *RULES)
     counts, added = as_floats(counts), None
@@ -83,7 +84,7 @@ def sample_model(
 
 
 def _shows_every_pair(counts: Counts) -> bool:
-    steps = PairSteps.of(fetched(counts))
+    steps = PairSteps.of(counts)
     return bool(((steps.decided > 0) & (steps.undirected == 0))[counts.layout.available].all())
 
 
@@ -92,7 +93,7 @@ def _prior_outcomes(counts: Counts, prior: ArrayLike | MDP) -> tuple[Array, Arra
     available, size = counts.layout.available, counts.num_states
     if isinstance(prior, MDP):
         check_like("prior", prior, available.shape)
-        prior = prior.unshared()
+        prior = fetched(prior).unshared()
         mass = prior.probability + 0 * prior.discount  # An invalid model passes on its NaN.
         cells = prior.layout.cell_pair, prior.layout.next_state, prior.layout.terminated, mass
         kept = possible(mass != 0)

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float
 from jaxoff.data import checks
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP
-from jaxoff.runtime import Array, ArrayLike, anywhere, cast, namespace, possible, pytree
+from jaxoff.runtime import Array, ArrayLike, anywhere, cast, fetched, namespace, possible, pytree
 from jaxoff.solvers.horizon import range_of_returns
 
 Memory = Any  # Whatever pytree a set wants to keep from one backup to the next.
@@ -136,6 +136,7 @@ def read_radius(
 
 def written_out(mdp: MDP) -> MDP:
     """Return `mdp.unshared()`, unless that is too large."""
+    mdp = fetched(mdp)
     if mdp.background is not None:
         cells = len(possible(mdp.background.weight > 0)) * mdp.num_states
         if cells > MAX_SHARED_CELLS:

@@ -16,6 +16,7 @@ from jaxoff.runtime import (
     ArrayLike,
     Reduction,
     cast,
+    fetched,
     lookup,
     namespace,
     possible,
@@ -113,7 +114,7 @@ def _outcomes(mdp: MDP) -> list[Array]:
 def _outcomes_of(mdp: MDP, support: ArrayLike | MDP) -> list[Array]:
     if isinstance(support, MDP):
         check_like("support", support, mdp.available.shape)
-        return _outcomes(support.unshared())
+        return _outcomes(fetched(support).unshared())
     mask = checks.mask("support", support, (*mdp.available.shape, mdp.num_states))
     pair, next_state = np.divmod(kept := possible(mask), mdp.num_states)
     reward = lookup(mdp.reward.ravel(), pair)

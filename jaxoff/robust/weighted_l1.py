@@ -176,12 +176,13 @@ def weighted_l1_ball(
     check_model(mdp)
     value_range, valid = read_value_range(value_range)
     centre = written_out(mdp)
+    unchanged = support is None and mdp.pooled is None and mdp.background is None
     used = centre.probability > 0
     if support is not None:
         centre, used, covers = widened(centre, support)
         valid &= covers
     layout, shapes = centre.layout, [(), (*mdp.available.shape, mdp.num_states)]
-    weights = checks.numeric("weights", weights, *shapes, *[used.shape] * (centre is mdp))
+    weights = checks.numeric("weights", weights, *shapes, *[used.shape] * unchanged)
     xp = namespace(centre, weights, radius)
     if weights.ndim == 3:
         weights = xp.asarray(weights).reshape(-1, mdp.num_states)[

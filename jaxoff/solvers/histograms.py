@@ -11,7 +11,7 @@ from jaxtyping import Bool, Float, Int
 
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, Background
-from jaxoff.runtime import Array, cast, concrete, lookup, namespace, possible, scatter
+from jaxoff.runtime import Array, cast, concrete, fetched, lookup, namespace, possible, scatter
 from jaxoff.solvers.backup import stored
 
 _UNROLLED = 8  # Wider rows are summed in a loop, so that memory does not grow with their width.
@@ -41,6 +41,7 @@ class Moves(NamedTuple):
 
 def policy_moves(mdp: MDP, policy: Float[Array, "S A"]) -> Moves:
     """List the outcomes of a checked policy. If it is concrete, unused actions are left out."""
+    mdp = fetched(mdp)
     shared, mdp = mdp.background, dataclasses.replace(mdp, background=None).unshared()
     layout, dtype = mdp.layout, mdp.probability.dtype
     cells: list[Array] = [layout.next_state, mdp.probability, layout.terminated, mdp.cell_reward]

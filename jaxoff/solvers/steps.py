@@ -13,7 +13,7 @@ from jaxtyping import Bool, Float, Int
 from jaxoff.data import checks
 from jaxoff.data.layout import Layout
 from jaxoff.data.mdp import MDP, check_model
-from jaxoff.runtime import Array, ArrayLike, concrete, namespace
+from jaxoff.runtime import Array, ArrayLike, concrete, fetched, namespace
 from jaxoff.solvers.backup import lookahead, on_device
 from jaxoff.solvers.chain import induce, pull, push
 from jaxoff.solvers.horizon import recur
@@ -34,7 +34,7 @@ def read_models(models: Models, horizon: int | None) -> tuple[MDP, MDP | None, i
         raise ValueError(f"the models differ in their numbers of states and actions: {sizes}")
     if horizon not in (None, len(models)):
         raise ValueError(f"horizon is {horizon}, but there are models for {len(models)} steps")
-    stack, xp = _stacked(models), namespace(models)
+    stack, xp = _stacked([fetched(model) for model in models]), namespace(models)
     discount = xp.where((stack.discount >= 0).all(), stack.discount[0], np.nan)
     return dataclasses.replace(at(stack, 0), discount=discount), stack, len(models)
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxoff as jo
-from tests.helpers import assert_lowers_for_cuda, random_tables
+from tests.helpers import assert_lowers_for_cuda, random_tables, thin_estimate
 
 TABLES = [random_tables(seed, 3, 2, density) for seed, density in enumerate([0.9, 0.1, 0.5])]
 DISCOUNTS, START = [0.9, 1.0, 0.5], TABLES[0][2]
@@ -90,3 +90,32 @@ def test_transformations(x64):
     found = jax.jit(jax.vmap(lambda x: jo.value(MODELS, x)))(policies)
     np.testing.assert_allclose(found, [START @ forward(policies[0], range(3))[1], np.nan])
     assert_lowers_for_cuda(best, rewards[0])
+
+
+@pytest.mark.slow
+def test_a_traced_function_may_close_over_device_arrays():
+    """Operations on them give tracers there, although the arrays themselves are concrete."""
+    mdp, even, key = thin_estimate(), jax.numpy.full((4, 2), 0.5), jax.random.key(0)
+    plain = jax.device_put(jo.envs.garnet(0, 4, 2, 2))
+    path = jo.sample_episodes(key, plain.replace(discount=1), even, 1, step_limit=20)
+    counts, table = jax.device_put(jo.count(path)), jax.numpy.ones((4, 2, 4))
+    actions = jax.numpy.zeros((3, 4), int)
+
+    def everything(x):
+        balls = [
+            jo.robust.kl_ball(mdp, x),
+            jo.robust.weighted_l1_ball(mdp, x, table, support=table > 0),
+            jo.robust.weighted_l1_ball(plain, 0.1, support=mdp.replace(reward=x * table)),
+        ]
+        return [
+            *(jo.robust.evaluate(ball, actions, horizon=3).value for ball in balls),
+            jo.value([mdp, plain, mdp.replace(reward=table)], actions),
+            jo.value([mdp, plain.replace(discount=x)], even),
+            jo.return_distribution(mdp, actions, horizon=3).cvar(x),
+            jo.return_distribution(mdp, x * even).quantile(0.5),
+            jo.sample_model(key, counts, x, prior=mdp).discount,
+            jo.sample_model(key, counts, 0.5, table, prior=x).discount,
+            jo.intervals.average_reward(path, x * even).upper,
+        ]
+
+    assert [x.shape for x in jax.eval_shape(everything, 1.0)] == [()] * 10
