@@ -70,3 +70,9 @@ def thin_estimate():
     """Return an estimate with pooled mass (state 1) and background mass (state 3)."""
     steps = [(0, 0, 1, 1), (0, 0, 0, 2), (0, 1, 2, 3), (1, 0, -1, 0), (1, 0, 3, 2), (2, 1, 0, 0)]
     return jo.estimate(jo.count(logged([(*step, "") for step in steps], 4, 2)), 0.8)
+
+
+# With the `dtype` fixture, this leaves the float64 run of a costly test to `make statistics`.
+float64_is_slow = pytest.mark.parametrize(
+    "dtype", [np.float32, pytest.param(np.float64, marks=pytest.mark.slow)], indirect=True
+)

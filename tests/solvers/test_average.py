@@ -6,7 +6,13 @@ import pytest
 from jax.test_util import check_grads
 
 import jaxoff as jo
-from tests.helpers import assert_lowers_for_cuda, random_tables, thin_estimate, uniform
+from tests.helpers import (
+    assert_lowers_for_cuda,
+    float64_is_slow,
+    random_tables,
+    thin_estimate,
+    uniform,
+)
 
 
 def exact(flow, reward, start):
@@ -30,6 +36,7 @@ def assert_matches(mdp, policy, expected, tolerance):
     assert average == pytest.approx(float(mdp.initial @ expected[0]), abs=tolerance)
 
 
+@float64_is_slow
 def test_chains_of_every_structure(dtype):
     """Rows with one or two successors make cycles, several classes and transient states."""
     several = 0

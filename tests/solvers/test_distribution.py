@@ -6,7 +6,13 @@ import pytest
 from scipy import stats
 
 import jaxoff as jo
-from tests.helpers import assert_lowers_for_cuda, random_tables, thin_estimate, uniform
+from tests.helpers import (
+    assert_lowers_for_cuda,
+    float64_is_slow,
+    random_tables,
+    thin_estimate,
+    uniform,
+)
 
 LEVELS = np.array([0.013, 0.11, 0.37, 0.52, 0.83, 0.991])
 
@@ -39,6 +45,7 @@ def assert_within_bound(found, returns, chances, largest):
     assert found.mean == pytest.approx(returns @ chances, abs=1e-5)
 
 
+@float64_is_slow
 def test_a_horizon_matches_every_path(dtype):
     transition, _, start, policy = random_tables(3, 4, 2)
     reward = np.random.default_rng(0).normal(size=transition.shape)

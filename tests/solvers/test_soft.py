@@ -7,7 +7,7 @@ from jax.test_util import check_grads
 from scipy.special import logsumexp, softmax
 
 import jaxoff as jo
-from tests.helpers import assert_lowers_for_cuda, random_tables, thin_estimate
+from tests.helpers import assert_lowers_for_cuda, float64_is_slow, random_tables, thin_estimate
 
 TRANSITION, REWARD, START, _ = random_tables(0, 4, 3)
 AVAILABLE = np.array([[1, 1, 1], [1, 0, 1], [0, 1, 0], [0, 0, 0]], bool)
@@ -23,6 +23,7 @@ def iterated(mdp, temperature, steps):
 
 
 @pytest.mark.parametrize("horizon", [None, pytest.param(4, marks=pytest.mark.slow)])
+@float64_is_slow
 def test_it_matches_value_iteration(dtype, horizon):
     for temperature, discount in [(1e-4, 0.9), (0.3, 0.99), (50, 0.5), (0.1, 0)]:
         mdp = MODEL.replace(discount=discount)
