@@ -1,38 +1,20 @@
 """The intervals of a linear model, which allow for the basis's bias and for leaving the data."""
 
 import dataclasses
-from typing import NamedTuple
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from jaxoff.data.episodes import cluster_of, cut_off
+from jaxoff.data.episodes import cut_off
 from jaxoff.features.model import Model, fit, learn
 from jaxoff.features.sample import Sample, in_blocks
 from jaxoff.features.support import unsupported
+from jaxoff.features.terms import Terms, arrivals_of, cluster_sums, step_terms, values_at
 from jaxoff.intervals import corrections
-from jaxoff.intervals.analysis import Interval, sampling_error
+from jaxoff.intervals.analysis import Error, Interval, sampling_error
 from jaxoff.intervals.corrections import OUTWARD
 from jaxoff.intervals.problem import hull
 from jaxoff.runtime import divide
-
-
-class Terms(NamedTuple):
-    """What each step adds to the estimates of M policies. A step that is not used has no weight.
-
-    Attributes:
-        weight: Its weight.
-        onward: The part of that weight which its successor inherits.
-        error: Its r + discount * v(s') - q(s, a), with the values of its own place in the episode.
-        fitted: Its q(s, a), likewise.
-        influence: Its part of the estimate's error.
-    """
-
-    weight: Float[np.ndarray, "M T"]
-    onward: Float[np.ndarray, "M T"]
-    error: Float[np.ndarray, "M T"]
-    fitted: Float[np.ndarray, "M T"]
-    influence: Float[np.ndarray, "M T"]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -103,25 +85,12 @@ class LinearAnalysis:
 
     def interval(self, index: int, baseline: int | None, confidence: float) -> Interval:
         """Return the value of one policy, or its paired gain over a `baseline` policy."""
-        signs, model = self.signs(index, baseline), self.model
-        value = model.solutions[index].value - (
-            0 if baseline is None else model.solutions[baseline].value
-        )
-        used = np.flatnonzero(signs).tolist()
-        sums, influence = (signs[used] @ x[used] for x in (self.sums, self.terms.influence))
-        # The ridge shrinks the weights where data are thin, and the prior says at what risk.
-        shrunk = sum(
-            (signs[i] * model.noise[i] * model.solutions[i].weights.sum(axis=0) for i in used),
-            0 * model.ridge[0],
-        )
-        # A lone cluster cannot show how far its steps err together, so they all may.
-        alone = self.num_clusters == 1 and model.sample.episodes.cluster is not None
-        by_step = abs(influence).sum() ** 2 if alone else influence @ influence
-        hidden = max(by_step - sums @ sums, 0) + shrunk @ model.ridge @ shrunk
-        error = sampling_error(sums, self.num_clusters, confidence, hidden)
+        signs, values = self.signs(index, baseline), [x.value for x in self.model.solutions]
+        value = values[index] - (0 if baseline is None else values[baseline])
+        error = self._error(signs, confidence)
         missed = corrections.typical_miss(self._missed(signs, confidence), error.margin)
         known = np.maximum(error.margin, missed) + self.bias(signs)
-        known = corrections.unbounded(known, np.asarray(len(used) > 0 and not self.returns.any()))
+        known = corrections.unbounded(known, np.asarray(signs.any() and not self.returns.any()))
         share = np.minimum(self.beyond, 1)[:, None]
         reach = share * np.maximum(OUTWARD * (self.returns[None] - self.guesses[:, None]), 0)
         reach = np.maximum(signs, 0) @ reach + np.maximum(-signs, 0) @ reach[:, ::-1]
@@ -132,7 +101,7 @@ class LinearAnalysis:
         margin = np.minimum(np.clip(plausible, known, known + reach), stated)
         lower, upper = value + OUTWARD * margin
         anything = np.where(margin > known, margin, 0).sum() - known[margin > known].sum()
-        chance = np.asarray(share[used].max(initial=0))
+        chance = np.asarray(share[signs != 0].max(initial=0))
         return Interval(np.asarray(value), np.sqrt(error.variance), lower, upper, chance, anything)
 
     def signs(self, index: int, baseline: int | None) -> Float[np.ndarray, " M"]:
@@ -140,13 +109,23 @@ class LinearAnalysis:
         places = np.arange(self.num_policies)
         return 1.0 * (places == index) - (places == baseline)
 
+    def _error(self, signs: Float[np.ndarray, " M"], confidence: float) -> Error:
+        model, used = self.model, signs != 0
+        sums, influence = (signs[used] @ x[used] for x in (self.sums, self.terms.influence))
+        # A lone cluster cannot show how far its steps err together, so they all may.
+        alone = self.num_clusters == 1 and model.sample.episodes.cluster is not None
+        by_step = abs(influence).sum() ** 2 if alone else influence @ influence
+        # The ridge shrinks the weights where data are thin, and the prior says at what risk.
+        weights = np.stack([x.weights.sum(axis=0) for x in model.solutions])
+        shrunk = (signs * model.noise)[used] @ weights[used]
+        hidden = max(by_step - sums @ sums, 0) + shrunk @ model.ridge @ shrunk
+        return sampling_error(sums, self.num_clusters, confidence, hidden)
+
     def _missed(self, signs: Float[np.ndarray, " M"], confidence: float) -> Float[np.ndarray, " 2"]:
         """Return how far the largest surprise would move the estimate, had an action missed it."""
         x, used = self.model.sample.episodes, np.flatnonzero(signs)
-        weight, errors = (
-            signs[used] @ self.terms.weight[used],
-            self.terms.error[used][:, self.model.sample.used],
-        )
+        weight = signs[used] @ self.terms.weight[used]
+        errors = self.terms.error[used][:, self.model.sample.used]
         mass, squares = (np.bincount(x.action, y, x.num_actions) for y in (weight, weight**2))
         effects = mass * corrections.missable(np.maximum(divide(mass**2, squares), 1), confidence)
         paid = np.array([x.reward.min(), x.reward.max()])
@@ -168,82 +147,16 @@ def analyse_model(
     sample, x = model.sample, model.sample.episodes
     values, started = np.array([y.value for y in model.solutions]), x.initial_state >= 0
     with np.errstate(all="ignore"):  # A policy without a value gets NaN.
-        terms, starts = _terms(model), np.zeros((len(values), x.num_episodes))
-        starts[:, started] = _values_at(model, sample.starts).T
-        by_start = (
-            started * (starts - starts[:, started].mean(axis=1, keepdims=True)) / started.sum()
-        )
-        cluster, episode = cluster_of(x), x.episode
-        by_episode = by_start + [np.bincount(episode, y, x.num_episodes) for y in terms.influence]
-        sums = np.stack([np.bincount(cluster, y) for y in by_episode])
-        sums = (sums - sums.mean(axis=1, keepdims=True)) * np.sqrt(
-            corrections.bessel(np.float64(sums.shape[1]))
-        )
-        arrivals = _arrivals(sample, terms)
-        moves = np.nan_to_num(
-            values[None] - [model.within(y) for y in model.basis.smaller], nan=np.inf
-        )
+        terms, starts = step_terms(model), np.zeros((len(values), x.num_episodes))
+        starts[:, started] = values_at(model, sample.starts).T
+        sums, arrivals = cluster_sums(x, terms, starts), arrivals_of(sample, terms)
+        smaller = [model.within(y) for y in model.basis.smaller]
+        moves = np.nan_to_num(values[None] - smaller, nan=np.inf)
         returns = np.where(np.isfinite(stated), stated, _returns(model, terms))
         beyond, guesses = _beyond(model, lacking, arrivals)
     return LinearAnalysis(
         model, terms, starts, sums, moves, lacking, arrivals, beyond, guesses, returns, stated
     )
-
-
-def _terms(model: Model) -> Terms:
-    sample, x, discount = model.sample, model.sample.episodes, np.float64(model.sample.discount)
-    posterior = model.posterior
-    stage = np.minimum(sample.step, (sample.horizon or 1) - 1)
-
-    def of(steps: np.ndarray) -> np.ndarray:
-        _, taken, following = sample.block(model.basis, steps)
-        counted, share, found = sample.counted[steps, None], np.zeros(len(steps)), []
-        for a in np.unique(x.action[steps]):
-            rows = taken.basis[own := x.action[steps] == a]
-            share[own] = np.einsum("tk,tk->t", rows @ posterior[a, :, a], rows)
-        scale = corrections.leverage(np.clip(counted[:, 0] * share, 0, 1 - 1e-4))
-        for solution, after in zip(model.solutions, following, strict=True):
-            weights, at = (
-                counted * taken.at(solution.weights),
-                (np.arange(len(steps)), stage[steps]),
-            )
-            errors = solution.errors(taken, after, x.reward[steps], discount)
-            onward = discount * weights[:, : -1 if sample.horizon else None].sum(axis=1)
-            fitted = taken.at(solution.values)[at]
-            found.append(
-                [
-                    weights.sum(axis=1),
-                    onward,
-                    errors[at],
-                    fitted,
-                    scale * (weights * errors).sum(axis=1),
-                ]
-            )
-        return np.array(found)
-
-    return Terms(*np.concatenate(list(in_blocks(of, np.arange(x.capacity))), axis=2).swapaxes(0, 1))
-
-
-def _values_at(
-    model: Model, states: np.ndarray, only: Bool[np.ndarray, "S A"] | None = None
-) -> Float[np.ndarray, "B M"]:
-    """Return each policy's value of some states, or the part of it that `only` some pairs give."""
-
-    def of(states: np.ndarray) -> np.ndarray:
-        pairs = model.sample.chosen(states, model.basis)
-        if only is not None:
-            pairs = [x._replace(actions=x.actions * only[states]) for x in pairs]
-        return np.hstack([x.at(y.values[:1]) for x, y in zip(pairs, model.solutions, strict=True)])
-
-    return np.concatenate(list(in_blocks(of, states)))
-
-
-def _arrivals(sample: Sample, terms: Terms) -> Float[np.ndarray, "M S"]:
-    x = sample.episodes
-    on = ~x.terminated & (x.next_state >= 0)
-    first = np.bincount(sample.starts, minlength=x.num_states) / len(sample.starts)
-    later = [np.bincount(x.next_state[on], y[on], x.num_states) for y in terms.onward]
-    return first + np.maximum(later, 0)
 
 
 def _beyond(
@@ -255,7 +168,7 @@ def _beyond(
         return np.zeros(len(arrivals)), np.zeros(len(arrivals))
 
     use = np.array([_use(model, lacking, arrivals, i).sum() for i in range(len(arrivals))])
-    worth = (arrivals[:, states].T * _values_at(model, states, lacking)).sum(axis=0)
+    worth = (arrivals[:, states].T * values_at(model, states, lacking)).sum(axis=0)
     return use, divide(worth, use)
 
 
@@ -277,9 +190,7 @@ def _returns(model: Model, terms: Terms) -> Float[np.ndarray, " 2"]:
     if sample.horizon is None and sample.discount > 0 and (cut := cut_off(x)).any():
         last = x.boundaries[1:][cut] - 1
         left = np.where(x.next_state[last] >= 0, x.next_state[last], x.state[last])
-        returns[cut] += np.nan_to_num(
-            sample.discount * decay[last] * _values_at(model, left)[:, -1]
-        )
+        returns[cut] += np.nan_to_num(sample.discount * decay[last] * values_at(model, left)[:, -1])
     fitted = terms.fitted[-1, sample.used]
     seen = np.array([returns.min(), returns.max()])
     seen = hull(seen, np.quantile(fitted, [0.01, 0.99])) if np.isfinite(fitted).all() else seen
