@@ -21,9 +21,9 @@ from .data.mdp import MDP as MDP
 from .data.tally import count as count
 from .derivatives.gradient import sensitivity as sensitivity
 from .estimators.model import estimate as estimate
-from .methods.error import study_error as study_error
 from .estimators.posterior import sample_model as sample_model
 from .logs.edges import read_model as read_model
+from .methods.error import study_error as study_error
 from .sampling.counts import sample_counts as sample_counts
 from .sampling.episodes import sample_episodes as sample_episodes
 from .solvers.average import LongRun as LongRun
