@@ -8,6 +8,7 @@ import pytest
 
 from docs.write_outputs import EXAMPLE, PAGES, refreshed, run
 from jaxoff.cli.main import make_parser
+from jaxoff.logs import Rule
 
 TEXTS = {page.name: page.read_text(encoding="utf-8") for page in PAGES}
 NUMBER = re.compile(r"(-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]\d+)?)")
@@ -90,9 +91,14 @@ def test_no_block_escapes_the_tests():
         (name, fence)
         for name, text in TEXTS.items()
         for fence in re.findall(r"^ *```(.*)", EXAMPLE.sub("", text), re.MULTILINE)[::2]
-        if fence != "sh"
+        if fence not in ("sh", "json")
     ]
     assert others == [("logs.md", "py"), ("logs.md", "py"), ("studies.md", "py")]
+
+
+def test_the_rule_that_the_manual_shows_can_be_read():
+    [text] = re.findall(r"```json(.*?)```", "\n".join(TEXTS.values()), re.DOTALL)
+    assert Rule.from_json(text).columns == ["age", "ward"]
 
 
 def test_the_commands_of_the_pages_parse():

@@ -1,9 +1,6 @@
 """The constants by which samplers and solvers are chosen and shaped, for each kind of device."""
 
-import contextlib
-import contextvars
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jaxoff.runtime.kernels import on_cpu
 
@@ -18,7 +15,6 @@ class Tuning(NamedTuple):
         block_widths: The smallest and the largest number of binomial draws that run together.
         lanes: The fewest parallel lanes that count one dataset's steps, and the most that record
             its episodes.
-        episodes_per_lane: How many episodes each of the lanes that record them walks.
         unroll: How many iterations of the step-by-step sampler are unrolled into one.
         flops_per_cell: LU is chosen while S**3 is below this many times the number of cells.
         small_system: The most states whose systems are solved by plain elimination.
@@ -30,7 +26,6 @@ class Tuning(NamedTuple):
     entries_per_lane: int
     block_widths: tuple[int, int]
     lanes: tuple[int, int]
-    episodes_per_lane: int
     unroll: int
     flops_per_cell: int
     small_system: int
@@ -38,38 +33,15 @@ class Tuning(NamedTuple):
     sparse_patience: int
 
 
-_CPU = Tuning(20, 32, (16, 1024), (1, 512), 64, 1, 3000, 40, 384, 32)
+_CPU = Tuning(20, 32, (16, 1024), (1, 512), 1, 3000, 40, 384, 32)
 # On an accelerator, each operation in a sequence has a cost and its width has little, so these make
 # loops short and wide. `lanes` and `small_system` were measured on an H100; the rest are estimates.
-_ACCELERATOR = Tuning(100, 1, (128, 65_536), (32, 65_536), 16, 32, 3000, 0, 0, 512)
-# The accelerator's constants of version 0.1.0, where they drew other samples than today's.
-_EARLIER: dict[str, Any] = {
-    "steps_per_split": 100,
-    "block_widths": (128, 65_536),
-    "lanes": (16, 65_536),
-    "episodes_per_lane": 64,
-}
-_is_earlier = contextvars.ContextVar("is_earlier", default=False)
+_ACCELERATOR = Tuning(100, 1, (128, 65_536), (16, 65_536), 32, 3000, 0, 0, 512)
 
 
 def tuning() -> Tuning:
     """Return the constants for JAX's default device."""
-    if on_cpu():
-        return _CPU
-    return _ACCELERATOR._replace(**_EARLIER) if _is_earlier.get() else _ACCELERATOR
-
-
-@contextlib.contextmanager
-def earlier_tuning() -> Iterator[None]:
-    """Plan samplers that draw what version 0.1.0 drew, to go on with a study that it began.
-
-    Compiled code does not notice this, so the constants concerned are read while planning.
-    """
-    token = _is_earlier.set(True)
-    try:
-        yield
-    finally:
-        _is_earlier.reset(token)
+    return _CPU if on_cpu() else _ACCELERATOR
 
 
 def rounded_up(size: int) -> int:

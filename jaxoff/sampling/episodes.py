@@ -20,6 +20,7 @@ from jaxoff.sampling import bits, walking
 from jaxoff.sampling.graph import Legend, Request, read_request
 
 MAX_CAPACITY = 2**29  # About 16 GB of steps in float64.
+_EPISODES_PER_LANE = 64
 
 
 @pytree
@@ -159,7 +160,7 @@ def _walk_twice(num_episodes: int, capacity: int) -> Callable:
     @batch_last
     def walk(tables: walking.Tables, items: tuple[bits.Word, Bool[Array, " D"]]) -> tuple:
         stream, valid = items
-        lanes = min(max(num_episodes // tables.episodes_per_lane, 1), tuning().lanes[1])
+        lanes = min(max(num_episodes // _EPISODES_PER_LANE, 1), tuning().lanes[1])
         streams, quota = walking.lanes_of(stream, valid * num_episodes, lanes)
         run = functools.partial(walking.fold, tables, streams, quota, walking.MAX_STEPS // lanes)
         lengths, finished = run(lambda n, arcs: n + tables.is_step(arcs).sum(0, n.dtype), 0 * quota)

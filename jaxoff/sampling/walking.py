@@ -42,7 +42,6 @@ class Tables:
         alias_bits: The mask of those bits.
         first_start: The arcs before this one are steps.
         lanes: How many lanes count one dataset's steps.
-        episodes_per_lane: How many episodes each lane walks when they are recorded.
     """
 
     follow: bits.Packed
@@ -51,7 +50,6 @@ class Tables:
     first_start: Int[Array, ""]
     step_limit: Int[Array, ""] | None
     lanes: int = jax.tree.static()
-    episodes_per_lane: int = jax.tree.static()
 
     @property
     def rest(self) -> int:
@@ -93,9 +91,9 @@ def tables(graph: Graph) -> Tables:
     choice = choice._replace(low=choice.low & ~mask | place)
     # Small models get their parallelism from a batch of datasets. Large ones are not batched, so
     # they need several lanes for each dataset.
-    lanes = max(min((len(alias) + 1) // 1024, 64), tuning().lanes[0]), tuning().episodes_per_lane
+    lanes = max(min((len(alias) + 1) // 1024, 64), tuning().lanes[0])
     words = bits.packed(follow), bits.packed(choice)
-    return Tables(*words, mask, first[-1], graph.step_limit, *lanes)
+    return Tables(*words, mask, first[-1], graph.step_limit, lanes)
 
 
 @remembering

@@ -1,9 +1,8 @@
 """The main job: many datasets sampled, estimated and solved, beside the exact truth."""
 
-import contextlib
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import jax
@@ -19,7 +18,6 @@ from jaxoff.methods.task import OneEstimator, Results, read_methods, read_option
 from jaxoff.runtime import ArrayLike, concrete, workflow_settings
 from jaxoff.runtime.chunks import DEFAULT_MEMORY, chunks, joined
 from jaxoff.runtime.interrupts import interruptible
-from jaxoff.runtime.tuning import earlier_tuning
 from jaxoff.sampling.bits import check_key
 from jaxoff.workflows.study import file, kernels, sweep
 from jaxoff.workflows.study.family import Family, Problem
@@ -113,15 +111,12 @@ def study(
             discounts=discounts if np.ndim(discount) else None,  # type: ignore[arg-type]
         )
         complete = functools.partial(_with_values, head, cases, family is not None)
-
-        def planned() -> Callable[..., Iterator[Results]]:
-            run, bytes_each = prepare(sorted(set(sizes)), methods)
-            return functools.partial(_compute, run, bytes_each, family, names, memory, progress)
-
+        run, bytes_each = prepare(sorted(set(sizes)), methods)
+        compute = functools.partial(_compute, run, bytes_each, family, names, memory, progress)
         if output is not None:
-            stored = Path(output), file.describe(key, cases, family is not None)
-            return _continued(lambda: file.resumed(*stored, planned(), complete, num_datasets))
-        parts = planned()(range(num_datasets))
+            described = file.describe(key, cases, family is not None)
+            return file.resumed(Path(output), described, compute, complete, num_datasets)
+        parts = compute(range(num_datasets))
         first = next(parts)
         return assemble(complete(first), told(file.options_of(cases)), joined([first, *parts]))
 
@@ -180,14 +175,6 @@ def _compute(
         check_faults(part.estimates, names)
         done += len(part.estimates)
         yield part
-
-
-def _continued(resume: Callable[[], Study]) -> Study:
-    """Resume a file with today's samplers or, if they did not write it, with the earlier ones."""
-    with contextlib.suppress(file.OtherResults):
-        return resume()
-    with earlier_tuning():
-        return resume()
 
 
 def _free_key(key: PRNGKeyArray) -> PRNGKeyArray:

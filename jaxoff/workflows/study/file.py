@@ -32,10 +32,6 @@ from jaxoff.workflows.study.sweep import Case
 FORMAT, VERSION = "jaxoff-study", 2
 
 
-class OtherResults(ValueError):
-    """A file's first chunk differs from the one computed now."""
-
-
 class _Stored(NamedTuple):
     head: Head
     settings: dict[str, Any]
@@ -184,7 +180,7 @@ def _check_same(
     if different := [name for name in asked | found if found.get(name) != asked.get(name)]:
         raise ValueError(f"{path} holds a study with another {different[0]}; use another output")
     if stored.parts and not all(map(_agree, stored.parts[0], first)):
-        raise OtherResults(
+        raise ValueError(
             f"the results in {path} do not come out the same now, so an estimator, the problem, "
             "jaxoff or the kind of device has changed; use another output (load_study still "
             "reads this one)"

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import jaxoff as jo
-from jaxoff.runtime import tuning
 from jaxoff.workflows.study import kernels as study_kernels
 from tests.helpers import REF_BEHAVIOR, REF_TARGET
 
@@ -60,17 +59,6 @@ def test_a_file_of_another_study_is_left_as_it_is(tmp_path):
         jo.study(*PROBLEM, 100, output=path, estimator=impostor)
     assert jo.study(*PROBLEM, 100, 1000, output=path).num_datasets == 1000
     assert path.read_bytes() == before
-
-
-def test_a_file_resumes_with_the_samplers_that_began_it(tmp_path, monkeypatch):
-    constants, path = tuning.tuning(), tmp_path / "study.jsonl"
-    monkeypatch.setattr(tuning, "on_cpu", lambda: False)
-    monkeypatch.setattr(tuning, "_ACCELERATOR", constants._replace(**tuning._EARLIER))
-    jo.study(*PROBLEM, 100, 8, output=path)
-    earlier = jo.study(*PROBLEM, 100, 16).estimates
-    monkeypatch.setattr(tuning, "_ACCELERATOR", constants)
-    assert not np.allclose(jo.study(*PROBLEM, 100, 16).estimates, earlier)
-    np.testing.assert_allclose(jo.study(*PROBLEM, 100, 16, output=path).estimates, earlier, 1e-13)
 
 
 def test_version_1_opens_whole(tmp_path):
