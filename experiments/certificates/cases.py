@@ -5,6 +5,7 @@ The logs are like real ones: no discount stops them. All have 3 states and 2 act
 
 import dataclasses
 
+import jax
 import numpy as np
 
 import jaxoff as jo
@@ -25,6 +26,8 @@ class Case:
         steps: The number of steps after which an episode is cut.
         shows_last: Whether the last step of a cut episode shows its next state.
         in_order: False to sort each log by its episodes' returns.
+        logged: The chance of action 0 that the log states, if that is not the true one.
+        seeded: Whether the first rewards are uniform, and drawn with the very key that the certificate gets.
     """
 
     table: Table
@@ -39,6 +42,8 @@ class Case:
     steps: int = 6
     shows_last: bool = True
     in_order: bool = True
+    logged: float | None = None
+    seeded: bool = False
 
     @property
     def policy(self) -> np.ndarray:
@@ -71,7 +76,13 @@ def simulate(case: Case, num_datasets: int, seed: int = 0) -> jo.Episodes:
     random, rows = np.random.default_rng(seed), np.arange(num_datasets)
     if case.behavior is not None:
         shape = num_datasets, case.num_episodes
-        return _packed(case, _walk(case, random, np.full(shape, case.behavior)))
+        columns = _walk(case, random, np.full(shape, case.behavior))
+        if case.seeded:
+            draws = jax.vmap(lambda key: jax.random.uniform(key, shape[1:]))(
+                keys(case, num_datasets, seed)
+            )
+            columns["reward"][..., 0] = draws
+        return _packed(case, columns)
     paid, tries, walks = np.full((num_datasets, 2), 0.5), np.ones((num_datasets, 2)), []
     for _ in range(case.num_episodes):
         means = paid / tries
@@ -82,10 +93,16 @@ def simulate(case: Case, num_datasets: int, seed: int = 0) -> jo.Episodes:
     return _packed(case, {x: np.concatenate([w[x] for w in walks], axis=1) for x in walks[0]})
 
 
+def keys(case: Case, num_datasets: int, seed: int = 0) -> jax.Array:
+    """Return the key for each log's certificate. As a rule it is the default one, for all."""
+    return jax.vmap(jax.random.key)((seed + np.arange(num_datasets)) * case.seeded)
+
+
 def _walk(case: Case, random: np.random.Generator, chance: np.ndarray) -> dict[str, np.ndarray]:
     """Walk one episode for each chance of action 0; return columns with a last axis of steps."""
     (probability, following, reward), shape, steps = case.outcomes(), chance.shape, []
     state, live = random.choice(STATES, shape, p=case.start), np.ones(shape, bool)
+    stated = case.logged or chance
     for step in range(case.steps):
         action = (random.random(shape) >= chance).astype(np.int32)
         below = probability.cumsum(axis=2)[state, action, :2]
@@ -95,7 +112,7 @@ def _walk(case: Case, random: np.random.Generator, chance: np.ndarray) -> dict[s
         steps.append({
             "state": state.astype(np.int32), "action": action, "reward": paid * live,
             "next_state": np.where(shown, following[outcome], -1), "terminated": ends & live,
-            "behavior_probability": np.where(action == 0, chance, 1 - chance), "live": live,
+            "behavior_probability": np.where(action == 0, stated, 1 - stated), "live": live,
         })  # fmt: skip
         state, live = np.maximum(following[outcome], 0), live & ~ends
     return {name: np.stack([step[name] for step in steps], axis=-1) for name in steps[0]}
@@ -117,7 +134,7 @@ def _packed(case: Case, columns: dict[str, np.ndarray]) -> jo.Episodes:
         available=np.ones((size, STATES, ACTIONS), bool),
         overflow=np.zeros(size, bool),
         valid=np.ones(size, bool),
-        exact_probabilities=True,
+        exact_probabilities=case.logged is None,
     )
 
 
@@ -152,4 +169,17 @@ CASES = {
         start=(0.5, 0.3, 0.2),
         noise=0.3,
     ),
+    "rewards drawn with the certificate's seed": Case(
+        _COINS, num_episodes=2000, steps=1, seeded=True
+    ),
+    "64,532 likely successes, sorted": Case(
+        {(0, 0): [(0.962, None, 1), (0.038, None, 0)]},
+        behavior=1.0,
+        num_episodes=64_532,
+        steps=1,
+        in_order=False,
+    ),
+    "probabilities of 0.54 saved as 0.5": Case(LADDER, behavior=0.54, logged=0.5),
+    "an arm of 15% filtered out": Case(_COINS, behavior=1.0, logged=0.85),
+    "a click log with discount 0": Case({(0, 0): [(0.03, None, 1), (0.97, None, 0)]}, 0.0),
 }

@@ -7,24 +7,23 @@ import numpy as np
 
 import jaxoff as jo
 from experiments import output
-from experiments.certificates.cases import ACTIONS, CASES, STATES, Case, simulate
+from experiments.certificates.cases import ACTIONS, CASES, STATES, Case, keys, simulate
 from jaxoff.certificates import parts
 from jaxoff.certificates.question import Question, ask
 
-LEVELS, NUM_DATASETS, CHUNK = (0.5, 0.9, 0.95), 2000, 250
-_CAPACITY = 3 * STATES * ACTIONS
+LEVELS, NUM_DATASETS, CHUNK = (0.5, 0.9, 0.95), 2000, 100
+_EFFORT = parts.Effort(capacity=3 * STATES * ACTIONS)
 
 
 @functools.partial(jax.jit, static_argnames="independent")
 def _certify(keys: jax.Array, logs: jo.Episodes, question: Question, independent: bool) -> dict:
-    """Run on a batch what `jo.evaluate` runs on one log."""
+    """Run on a batch what `jo.evaluate` runs on one log, with `in_order` if the logger adapts."""
 
     def one(key: jax.Array, log: jo.Episodes) -> dict:
         if independent:
-            found, valid = parts.all_parts(key, log, question, True, False, _CAPACITY)
+            found, valid = parts.all_parts(key, log, (question,), True, False, _EFFORT)
         else:
-            counts = jo.count(log, capacity=_CAPACITY)
-            found, valid = parts.pairwise_part(counts, question, parts.MAX_ITERATIONS), counts.valid
+            found, valid = parts.ordered_parts(log, (question,), _EFFORT)
         return {"certificate": jax.numpy.stack(parts.intersect(found, valid)), **found}
 
     return jax.vmap(one)(keys, logs)
@@ -32,14 +31,13 @@ def _certify(keys: jax.Array, logs: jo.Episodes, question: Question, independent
 
 def rows(name: str, case: Case, seed: int) -> list[dict]:
     found: dict[float, list] = {level: [] for level in LEVELS}
-    independent = case.behavior is not None and case.num_episodes > 1
-    for first in range(0, NUM_DATASETS, CHUNK):
-        logs = simulate(case, CHUNK, seed * NUM_DATASETS + first)
-        keys = jax.random.split(jax.random.key(seed * NUM_DATASETS + first), CHUNK)
+    size = NUM_DATASETS if case.num_episodes < 10**4 else NUM_DATASETS // 10
+    for first in range(seed * NUM_DATASETS, seed * NUM_DATASETS + size, CHUNK):
+        logs, seeds = simulate(case, CHUNK, first), keys(case, CHUNK, first)
         for level in LEVELS:
             known = case.policy, case.discount, None, case.return_range, level, case.horizon
             question = ask(logs.available[0], np.dtype(float), *known)
-            found[level].append(_certify(keys, logs, question, independent))
+            found[level].append(_certify(seeds, logs, question, case.behavior is not None))
     return [_summary(name, case, level, chunks) for level, chunks in found.items()]
 
 
@@ -58,7 +56,14 @@ def main() -> None:
         for seed, (name, case) in enumerate(CASES.items()):
             table += rows(name, case, seed)
             cells = [f"{row['certificate']:.2%}" for row in table[-len(LEVELS) :]]
-            print("|", name, "|", " | ".join(cells), f"| {table[-1]['width_over_range']:.2f} |")
+            print(
+                "|",
+                name,
+                "|",
+                " | ".join(cells),
+                f"| {table[-1]['width_over_range']:.2f} |",
+                flush=True,
+            )
     output.save("certificate_coverage", table)
     if failed := [row for row in table if row["certificate"] < row["level"]]:
         raise SystemExit(f"coverage is below its level: {failed}")

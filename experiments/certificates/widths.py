@@ -1,6 +1,8 @@
 """The width of the default 95% certificate against N, beside other intervals."""
 
+import dataclasses
 import functools
+import operator
 
 import jax
 import numpy as np
@@ -10,7 +12,8 @@ import jaxoff as jo
 from experiments import output
 from experiments.certificates import models
 from experiments.certificates.models import Setting
-from jaxoff.certificates.parts import PILOT_SHARE, betting_share
+from jaxoff.certificates.batches import SHARES
+from jaxoff.certificates.parts import betting_share
 
 # The model, its number of datasets, and the largest log that is walked episode by episode.
 SETTINGS = {
@@ -20,7 +23,15 @@ SETTINGS = {
     "ICU-Sepsis": (models.sepsis, 2, 10**5),
 }
 SIZES, RESAMPLED_SIZES, RESAMPLES = [10**k for k in range(2, 8)], (10**3, 10**4), 50
-METHODS = ["certificate", "pairwise", "importance sampling", "L1", "paper", "bootstrap"]
+METHODS = [
+    "certificate",
+    "without probabilities",
+    "pairwise",
+    "importance sampling",
+    "L1",
+    "paper",
+    "bootstrap",
+]
 
 
 def _width(ends: tuple) -> float:
@@ -34,9 +45,11 @@ def from_episodes(
     data, coins, resampling = jax.random.split(key, 3)
     room = int(1.5 * size * float(jo.occupancy(mdp, behavior).sum()))
     log = jo.sample_episodes(data, mdp, behavior, size, room)
+    bare = dataclasses.replace(log, behavior_probability=None)
     known = {"discount": mdp.discount, "discount_stops": True, "return_range": limits}
     widths = {
         "certificate": _width(jo.certificates.intersection(coins, log, target, **known)),
+        "without probabilities": _width(jo.certificates.intersection(coins, bare, target, **known)),
         "importance sampling": _width(jo.certificates.betting(log, target, **known)),
     }
     if first and size in RESAMPLED_SIZES:
@@ -49,14 +62,15 @@ def from_episodes(
 def from_counts(key: jax.Array, setting: Setting, size: int) -> tuple[dict, jo.Counts]:
     """Pay betting its share of the risk without running it, which can only overstate the width."""
     mdp, behavior, target, limits = setting
-    sizes = round(PILOT_SHARE * size), size - round(PILOT_SHARE * size)
-    pilot, rest = (
-        jo.sample_counts(key, mdp, behavior, n)
-        for key, n in zip(jax.random.split(key), sizes, strict=True)
+    sizes = np.diff(np.round(size * SHARES.cumsum()), prepend=0).astype(int)
+    stacked = jax.vmap(lambda key, n: jo.sample_counts(key, mdp, behavior, n))(
+        jax.random.split(key, len(sizes)), sizes
     )
+    stacked = jax.device_get(stacked)
+    batches = [jax.tree.map(operator.itemgetter(i), stacked) for i in range(len(sizes))]
     options = {"return_range": limits, "confidence": 1 - 0.05 * (1 - betting_share(size))}
-    ends = jo.certificates.joint(pilot, rest, target, mdp.discount, **options)
-    return {"certificate": _width(ends)}, jo.merge(pilot, rest)
+    ends = jo.certificates.joint(batches, target, mdp.discount, sizes=sizes, **options)
+    return {"certificate": _width(ends)}, jo.merge(*batches)
 
 
 def others(counts: jo.Counts, setting: Setting) -> dict:
@@ -75,7 +89,7 @@ def others(counts: jo.Counts, setting: Setting) -> dict:
 
 
 def row(name: str, setting: Setting, size: int, num_datasets: int, walked: bool) -> dict:
-    """Average the certificate and the importance-sampling bound; the rest vary little."""
+    """Average the certificates and the importance-sampling bound; the rest vary little."""
     runs = [
         from_episodes(key, setting, size, index == 0) if walked else from_counts(key, setting, size)
         for index, key in enumerate(jax.random.split(jax.random.key(size), num_datasets))
@@ -99,7 +113,7 @@ def draw(table: list[dict]) -> Figure:
             axis.loglog(*np.reshape(points, (-1, 2)).T, "o-", label=method, **style)
         axis.loglog(SIZES, [x["normal_width"] for x in rows], "k--", label="normal, asymptotic")
         axis.set(title=name, xlabel="episodes", ylabel="width of the 95% interval")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=7)
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure
 
 

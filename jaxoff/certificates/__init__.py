@@ -1,5 +1,5 @@
 """Intervals that hold a policy's value at any sample size."""
 
-from jaxoff.certificates.api import betting, intersection, joint, pairwise
+from jaxoff.certificates.api import betting, difference, intersection, joint, pairwise
 
-__all__ = ["betting", "intersection", "joint", "pairwise"]
+__all__ = ["betting", "difference", "intersection", "joint", "pairwise"]

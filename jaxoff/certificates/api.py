@@ -5,15 +5,17 @@ raise an error; traced ones give NaN. An empty interval, with lower above upper,
 any other, and more likely shows that an assumption is false.
 """
 
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
 from jaxtyping import Float, PRNGKeyArray
 
 from jaxoff.certificates import parts
+from jaxoff.certificates.batches import of_counts
 from jaxoff.certificates.question import ask, counts_in_range, episodes_in_range
 from jaxoff.data import checks
-from jaxoff.data.counts import Counts, check_counts, merge
+from jaxoff.data.counts import Counts, check_counts
 from jaxoff.data.episodes import Episodes, check_episodes
 from jaxoff.runtime import Array, ArrayLike, promoting
 from jaxoff.sampling.bits import check_key
@@ -23,6 +25,7 @@ CLUSTERED = (
     "episodes that share a cluster may share hidden causes of their outcomes, and then the "
     "process is not Markov in the logged state, which the proofs need"
 )
+OTHER_STARTS = "the logged behavior's returns show its value only from the log's own starts"
 
 
 @promoting
@@ -73,13 +76,14 @@ def pairwise(
         horizon=horizon, initial=initial, num_pairs=num_pairs,
     )  # fmt: skip
     valid = counts_in_range(counts, question)
-    return parts.intersect(parts.pairwise_part(counts, question, _limit(max_iterations)), valid)
+    return parts.intersect(
+        parts.pairwise_part(counts, (question,), _effort(None, max_iterations)), valid
+    )
 
 
 @promoting
 def joint(
-    pilot: Counts,
-    rest: Counts,
+    batches: Sequence[Counts],
     policy: ArrayLike,
     discount: ArrayLike,
     *,
@@ -88,34 +92,41 @@ def joint(
     confidence: ArrayLike = 0.95,
     initial: ArrayLike = None,
     num_pairs: ArrayLike = None,
-    pilot_share: ArrayLike = parts.PILOT_SHARE,
+    sizes: ArrayLike = None,
     capacity: int | None = None,
     max_iterations: int = parts.MAX_ITERATIONS,
 ) -> LowerUpper:
-    """Certify a policy's value with one bet on all pairs, so that their errors cancel.
+    """Certify a policy's value with bets on all pairs at once, so that their errors cancel.
 
-    The pilot chooses the bet, and must tell nothing of the rest's outcomes: it is independent of
-    them, or was logged before them. `pilot_share` is its planned share of the episodes, and only
-    affects the width. The pairwise certificate of all the data gets a fifth of the risk, and the
-    result lies within it. `capacity`, as in `jo.merge`, saves time on traced counts. The other
-    options are those of `pairwise`.
+    The bets on each batch are chosen from the batches before it, which must tell nothing of its
+    outcomes: they are independent of them, or were logged before them. The number of batches must
+    be fixed in advance, and so must `sizes`, their planned sizes in any unit, which are equal by
+    default. A few dozen batches do best, with small ones first and very small ones last.
+
+    The pairwise certificate of all the data gets a fifth of the risk, and the result lies within
+    it. `capacity`, as in `jo.merge`, saves time on traced counts. The other options are those of
+    `pairwise`.
 
     >>> mdp = jo.envs.figure_one(0.5, discount=0.9)
-    >>> pilot, rest = (jo.sample_counts(jax.random.key(n), mdp, [0, 0], n) for n in (1500, 8500))
-    >>> lower, upper = jo.certificates.joint(pilot, rest, [0, 0], 0.9, reward_range=(0, 1))
+    >>> batches = [jo.sample_counts(jax.random.key(n), mdp, [0, 0], 1000) for n in range(10)]
+    >>> lower, upper = jo.certificates.joint(batches, [0, 0], 0.9, reward_range=(0, 1))
     >>> print(f"{lower:.1f} {upper:.1f}")
     1.8 1.9
     """
-    check_counts(pilot)
-    available, dtype = _read_counts(rest)
+    if not isinstance(batches, Sequence) or not batches:
+        raise TypeError("batches must be a list of Counts, and not empty")
+    sizes = np.ones(len(batches)) if sizes is None else sizes
+    sizes = checks.numeric("sizes", sizes, (len(batches),))
+    positive = (sizes > 0) & (sizes < np.inf)
+    valid = checks.require(positive, "sizes[{0}] is {value}; expected more than 0", sizes)
+    counts, dealt = of_counts(batches, sizes / sizes.sum(), capacity)
+    available, dtype = _read_counts(counts)
     question = ask(
         available, dtype, policy, discount, reward_range, return_range, confidence,
         horizon=None, initial=initial, num_pairs=num_pairs,
     )  # fmt: skip
-    share = checks.scalar("pilot_share", pilot_share, 0, 1, "()")
-    counts = merge(pilot, rest, capacity=capacity), pilot, rest
-    valid = (share > 0) & counts_in_range(counts[0], question)
-    found = parts.joint_parts(counts, question, share, capacity, _limit(max_iterations))
+    valid &= counts_in_range(counts, question)
+    found = parts.joint_parts(counts, dealt, (question,), _effort(capacity, max_iterations))
     return parts.intersect(found, valid)
 
 
@@ -174,12 +185,12 @@ def intersection(
 ) -> LowerUpper:
     """Certify a policy's value from independent episodes, with every part that applies.
 
-    This is `report.certified`. The number of episodes must not depend on their outcomes. The pilot
-    is drawn from the key and the episodes' content, so their order does not matter, and the key
+    This is `report.certified`. The number of episodes must not depend on their outcomes. They are
+    dealt into batches by the key and their content, so their order does not matter, and the key
     may be the one that sampled them.
     Betting joins in if there are logging probabilities and no `initial`, with half the risk below
-    5,000 episodes and a tenth from there on. A horizon leaves out the joint part. `capacity` is
-    that of `jo.count`; the other options are those of `pairwise` and `betting`.
+    5,000 episodes and a tenth from there on. `capacity` is that of `jo.count`; the other options
+    are those of `pairwise` and `betting`.
 
     >>> mdp = jo.envs.figure_one(0.5, discount=0.9)
     >>> episodes = jo.sample_episodes(jax.random.key(0), mdp, [0, 0], 1000)
@@ -197,7 +208,53 @@ def intersection(
     )  # fmt: skip
     valid = episodes_in_range(episodes, question)
     bets = episodes.behavior_probability is not None and initial is None
-    found, fits = parts.all_parts(key, episodes, question, bets, discount_stops, capacity)
+    effort = parts.Effort(capacity)
+    found, fits = parts.all_parts(key, episodes, (question,), bets, discount_stops, effort)
+    return parts.intersect(found, valid & fits)
+
+
+@promoting
+def difference(
+    key: PRNGKeyArray,
+    episodes: Episodes,
+    policy: ArrayLike,
+    baseline: ArrayLike,
+    discount: ArrayLike,
+    *,
+    discount_stops: bool,
+    reward_range: ArrayLike = None,
+    return_range: ArrayLike = None,
+    confidence: ArrayLike = 0.95,
+    horizon: int | None = None,
+    initial: ArrayLike = None,
+    capacity: int | None = None,
+) -> LowerUpper:
+    """Certify a policy's value less a baseline policy's, from independent episodes.
+
+    The more often the two act alike, the narrower the interval. A `baseline` of None stands for
+    the logged behavior, whose value is the mean return from the log's own starts. The range must
+    hold for the baseline too. The options are those of `intersection`.
+
+    >>> mdp = jo.envs.figure_one(0.5, discount=0.9)
+    >>> episodes = jo.sample_episodes(jax.random.key(0), mdp, [0, 0], 1000)
+    >>> lower, upper = jo.certificates.difference(
+    ...     jax.random.key(1), episodes, [0, 0], None, 0.9, discount_stops=True, reward_range=(0, 1)
+    ... )
+    >>> bool(-1 < lower < 0 < upper < 1)
+    True
+    """
+    check_key(key)
+    if baseline is None and initial is not None:
+        raise ValueError("no certificate applies: " + OTHER_STARTS)
+    available, dtype = _read_episodes(episodes)
+    questions = tuple(
+        ask(available, dtype, x, discount, reward_range, return_range, confidence, horizon, initial)
+        for x in ((policy,) if baseline is None else (policy, baseline))
+    )
+    valid = episodes_in_range(episodes, questions[0]) & (questions[-1].discount >= 0)
+    bets = episodes.behavior_probability is not None and initial is None
+    run = parts.gain_parts if baseline is None else parts.all_parts
+    found, fits = run(key, episodes, questions, bets, discount_stops, parts.Effort(capacity))
     return parts.intersect(found, valid & fits)
 
 
@@ -213,5 +270,6 @@ def _read_episodes(episodes: Episodes) -> tuple[Array, np.dtype]:
     return episodes.available, episodes.reward.dtype
 
 
-def _limit(max_iterations: int) -> int:
-    return min(checks.whole_number("max_iterations", max_iterations, 1), 2**31 - 1)
+def _effort(capacity: int | None, max_iterations: int) -> parts.Effort:
+    limit = checks.whole_number("max_iterations", max_iterations, 1)
+    return parts.Effort(capacity, min(limit, 2**31 - 1))

@@ -1,201 +1,142 @@
-"""The joint certificate: one bet on all pairs at once, read as a linear inequality in the values.
+"""The joint certificate: bets on all pairs at once, in a box that tightens itself.
 
-This is testing by betting; docs/proofs.md has the derivation, and `Atoms` defines the gap y. A
-stake t multiplies a pair's wealth by (1 + t y) / (1 + t q) at each of its steps, where q is the
-true mean of y. The product of all pairs' wealths is a martingale, so it stays below 1 / risk except
-with probability `risk`. Chords and tangents make that statement linear in the unknown values. Each
-pair splits its wealth over two stakes, and their lines are blended so that the unknown values
-cancel. The *box* is the pairwise certificate's bounds on those values.
-
-If the target uses a pair x times and the rest of the data shows it n times, its bet should have the
-slope rate x x / n. The pilot sample only estimates that slope, so the two stakes bracket it. If the
-estimate is off by d, in units of one over the standard deviation of the pair's total, the two
-stakes lose about d in log wealth.
+Two bets bound the start's gap v, and in a small model two more bound each state's *contrast*, its
+gap less v. Each bound needs a *box* around the unknown gaps, and is better the narrower that is.
+So the bounds give a new box, and that gives new bounds. This is algebra on fixed events, and costs
+no further risk. docs/proofs.md has the argument.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import logit, rel_entr
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from jaxoff.certificates.outcomes import Atoms
-from jaxoff.certificates.pairwise_bound import Box
-from jaxoff.runtime import Array, divide
+from jaxoff.certificates.pairwise_bound import Box, KLSet, backed_up
+from jaxoff.certificates.question import SIGNS
+from jaxoff.certificates.stakes import MOST_STATES, Bets, affordable, choose_stakes
+from jaxoff.certificates.wealth import Wealth, expand, implied
+from jaxoff.runtime import Array, concrete, divide, scatter
 
-# Where in their ranges the values are guessed to lie at the bound. Any guess is valid.
-_GUESS = 3 / 8
-_RATES = 2.0 ** np.arange(-6, 1.1, 0.25)  # Multiples of the best rate for a normal error.
-_MOST_LOSS = 0.8  # The share of its wealth that a pair expects to lose at a step with y = 0.
-_ROOM = 2  # The stakes lie at least this many standard errors from the estimate.
-# This many terminating steps are added to each pair, so that no flow circulates for ever.
-_LEAK = 0.05
+# The shares of the risk: for the pairwise box, all the contrasts' bets, and the start's two.
+BOX_SHARE, CONTRAST_SHARE, START_SHARE = 0.2, 0.1, 0.7
+_SLICES, _ROUNDS, _MOST_TURNS = 16, 2, 12
+_PROGRESS = 0.98  # The turns end when one keeps more than this share of the width.
 
 
-class Stakes(NamedTuple):
-    """The bets, which must be chosen without seeing the steps that they are placed on.
+class Evidence(NamedTuple):
+    """The events from which everything follows: these sets hold, and no bet passes its limit."""
 
-    Attributes:
-        low: Each pair's first stake, at least 0.
-        high: Its second, which is no smaller.
-        weight: The share of its wealth that it puts on the second, below 1.
-        rate: The log wealth that a unit of error in the start's value is meant to earn.
+    sets: KLSet
+    bets: Bets
+    rate: Float[Array, " Q"]
+    wealth: Wealth
+
+
+def contrasted(atoms: Atoms) -> Int[Array, " M"]:
+    """List the states whose contrasts are to be bounded: all that have steps, or else none."""
+    states, size = np.arange(len(atoms.policy), dtype=np.int32), len(atoms.pair)
+    if concrete(atoms):
+        states = states[atoms.mixed(atoms.per_pair(atoms.count[0])) > 0]
+    if not (
+        len(states)
+        and affordable(len(states), max(size, atoms.policy.size, atoms.settled.shape[1]))
+    ):
+        return states[:0]
+    spare = -len(states) % 8 if concrete(atoms) else 0
+    return np.pad(states, (0, spare), "edge")  # Repeats limit recompilation.
+
+
+def list_bets(atoms: Atoms, states: Int[Array, " M"], risk: Float[Array, ""]) -> Bets:
+    """Return the bets on v and these states' contrasts, and then those on their negatives."""
+    start = atoms.initial[:, None]
+    own = (jnp.arange(len(start))[:, None] == states[None]).astype(start.dtype)
+    source = jnp.concatenate([start, own - start], axis=1)
+    shares = np.append(START_SHARE, np.full(len(states), CONTRAST_SHARE / MOST_STATES)) / 2
+    limit, owner = -jnp.log(risk * shares.astype(risk.dtype)), jnp.append(-1, states)
+    return Bets(jnp.concatenate([source, -source], axis=1), jnp.tile(owner, 2), jnp.tile(limit, 2))
+
+
+def joint_gaps(
+    batches: Atoms, shares: Float[Array, " B"], bets: Bets, sets: KLSet, box: Box
+) -> Float[Array, " 2"]:
+    """Bound v from below on both sides. It fails if the sets do, or if a bet passes its limit."""
+    plan = choose_stakes(batches, shares, bets)
+    box = box._replace(states=jnp.maximum(box.states, least_possible(batches)))
+    wealth = expand(batches, plan.stakes, plan.guess, ends(box.states))
+    return tightened(Evidence(sets, bets, plan.rate, wealth), box)
+
+
+def least_possible(batches: Atoms) -> Float[Array, "2 S"]:
+    """Bound each state's gap on both sides by what keeps every y that leads to it in [0, 1]."""
+    carry, eps = batches.carry[None, None], jnp.finfo(batches.carry.dtype).eps
+
+    def least(base: Array) -> Array:
+        needed = divide(-base - 16 * eps, carry) * ((batches.count > 0) & (carry > 0))
+        return needed.max(axis=0)
+
+    needed = jnp.maximum(least(batches.base), least(1 - carry - batches.base)[::-1])
+    nothing = jnp.zeros((len(batches.policy), 2), needed.dtype)
+    return scatter(nothing, batches.next_state, needed.T, "max").T
+
+
+def ends(gaps: Float[Array, "2 ..."]) -> Float[Array, "2 ..."]:
+    """Turn both sides' lower bounds into a lower and an upper bound, or back."""
+    return jnp.stack([gaps[0], 1 - gaps[1]])
+
+
+def tightened(evidence: Evidence, box: Box) -> Float[Array, " 2"]:
+    """Return both sides' lower bounds on v, after the bets and the box have tightened each other.
+
+    Contrasts say little about the gaps while v is vague. So each turn cuts the interval for v into
+    slices, tightens each on the premise that it holds v, and keeps the hull of those that survive.
     """
+    if len(evidence.rate) == 2:
+        return _by_bets(evidence, box)[0]
+    eps = jnp.finfo(box.start.dtype).eps
 
-    low: Float[Array, "S A"]
-    high: Float[Array, "S A"]
-    weight: Float[Array, "S A"]
-    rate: Float[Array, ""]
+    def turn(carry: tuple) -> tuple:
+        box, contrasts, _, count = carry
+        cuts = jnp.linspace(box.start[0], 1 - box.start[1], _SLICES + 1)
+        slices = jnp.stack([cuts[:-1], 1 - cuts[1:]], axis=1) - 2 * eps
+        found = jax.vmap(lambda x: _within(evidence, box._replace(start=x), contrasts))(slices)
+        hull, contrasts = jax.tree.map(lambda x: x.min(axis=0), found)
+        return hull, contrasts, 1 - box.start.sum(), count + 1
 
+    def narrowing(carry: tuple) -> Array:
+        box, _, before, count = carry
+        width = 1 - box.start.sum()
+        return (width > 0) & ((width < _PROGRESS * before) | (count < 2)) & (count < _MOST_TURNS)
 
-class Line(NamedTuple):
-    """A lower bound on each pair's log wealth: level + (the sum of flow x y) - supply x q."""
-
-    level: Float[Array, "S A"]
-    flow: Float[Array, " E"]
-    supply: Float[Array, "S A"]
-
-
-def ranges(atoms: Atoms, lower: Box, upper: Box) -> tuple[Float[Array, " E"], Float[Array, " E"]]:
-    """Return the least and the greatest that each outcome's y can be."""
-    least = atoms.gaps(lower.states)
-    return least, jnp.maximum(jnp.minimum(atoms.gaps(upper.states), 1), least)
-
-
-def line(atoms: Atoms, stake: Float[Array, "S A"], least: Array, most: Array) -> Line:
-    """Bound a stake's log wealth from below by a line.
-
-    It uses a chord under each ln(1 + stake x y), and a tangent over ln(1 + stake x q).
-    """
-    t, visits = atoms.per_atom(stake), atoms.visits
-    rise = t * (most - least) / (1 + t * least)
-    slope = t / (1 + t * least) * jnp.where(rise > 0, divide(jnp.log1p(rise), rise), 1)
-    level = jnp.minimum(*(jnp.log1p(t * y) - slope * y for y in (least, most)))
-    flow = atoms.count * slope
-    touch = divide(atoms.per_pair(flow * (least + _GUESS * (most - least))), atoms.per_pair(flow))
-    supply = visits * stake / (1 + stake * touch)
-    level = atoms.per_pair(atoms.count * level) - visits * jnp.log1p(stake * touch)
-    return Line(level + supply * touch, flow, supply)
+    start = box, jnp.full((2, len(evidence.rate) // 2 - 1), -1, box.start.dtype), 1 + eps, 0
+    return jax.lax.while_loop(narrowing, turn, start)[0].start
 
 
-def settle(
-    atoms: Atoms, route: Callable[[Array], Array], tolerance: Array, max_iterations: Array
-) -> Float[Array, "S A"]:
-    """Iterate to the flow into each pair, where `route` sends a pair's flow on to its outcomes."""
+def _within(evidence: Evidence, box: Box, contrasts: Array) -> tuple[Box, Float[Array, "2 M"]]:
+    """Tighten a box that may not hold the truth. If it is refuted, every bound becomes 1."""
+    states, eps = evidence.bets.owner[1 : contrasts.shape[1] + 1], jnp.finfo(contrasts.dtype).eps
 
-    def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        mass, _, count = carry
-        new = atoms.initial + atoms.arrivals(route(atoms.policy * mass[:, None]))
-        return new, abs(new - mass).sum(), count + 1
+    def tighten(_: Array, carry: tuple) -> tuple:
+        box, contrasts, memory = carry
+        gaps = scatter(box.states.T, states, (box.start[:, None] + contrasts - 2 * eps).T, "max").T
+        box, memory = backed_up(evidence.sets, box._replace(states=gaps), memory)
+        start, found = _by_bets(evidence, box)
+        return box._replace(start=start), jnp.maximum(contrasts, found), memory
 
-    def unsettled(carry: tuple[Array, Array, Array]) -> Array:
-        mass, change, count = carry
-        noise = 2 * jnp.finfo(mass.dtype).eps * mass.sum()
-        return (change > tolerance + noise) & (count < max_iterations)
-
-    start = atoms.initial, jnp.full_like(atoms.floor, jnp.inf), 0
-    return atoms.policy * jax.lax.while_loop(unsettled, advance, start)[0][:, None]
+    start = box, contrasts, jnp.full_like(box.pairs, 0.5)
+    box, contrasts, _ = jax.lax.fori_loop(0, _ROUNDS, tighten, start)
+    empty = (box.start.sum() > 1) | (box.states.sum(axis=0) > 1).any()
+    return jax.tree.map(lambda x: jnp.where(empty, 1, x), (box, contrasts))
 
 
-def joint_gap(
-    atoms: Atoms, stakes: Stakes, lower: Box, upper: Box, risk: Array, max_iterations: Array
-) -> Float[Array, ""]:
-    """Bound the start's gap from below. It fails with probability `risk`, or if the box fails."""
-    least, most = ranges(atoms, lower, upper)
-    low, high = (line(atoms, stake, least, most) for stake in (stakes.low, stakes.high))
-    extra = Line(*(y - x for x, y in zip(low, high, strict=True)))
-    # Beyond this blend, the box gives a pair a tighter bound than its bet does.
-    gain = atoms.per_pair(extra.flow * (least + _GUESS * (most - least)))
-    gain += extra.level - extra.supply * lower.pairs
-    limit = jax.nn.sigmoid(logit(stakes.weight) + gain)
-
-    def blend(demand: Float[Array, "S A"]) -> Float[Array, "S A"]:
-        wanted = divide(stakes.rate * demand - low.supply, extra.supply)
-        return jnp.where(extra.supply > 0, jnp.clip(wanted, 0, limit), limit)
-
-    def route(demand: Float[Array, "S A"]) -> Float[Array, " E"]:
-        return (low.flow + atoms.per_atom(blend(demand)) * extra.flow) / stakes.rate
-
-    share = blend(settle(atoms, route, 0.01 / stakes.rate, max_iterations))
-    blended = Line(
-        low.level + share * extra.level,
-        low.flow + atoms.per_atom(share) * extra.flow,
-        low.supply + share * extra.supply,
-    )
-    return _implied(atoms, stakes, share, blended, lower, upper, risk)
-
-
-def _implied(
-    atoms: Atoms, stakes: Stakes, share: Array, blended: Line, lower: Box, upper: Box, risk: Array
-) -> Float[Array, ""]:
-    """Return the bound that a blend implies, using the box for the terms that do not cancel."""
-    level, flow, supply = (x / stakes.rate for x in blended)
-    cost = rel_entr(share, stakes.weight) + rel_entr(1 - share, 1 - stakes.weight)
-    demand = atoms.policy * (atoms.initial + atoms.arrivals(flow))[:, None]
-    terms = level + atoms.per_pair(flow * atoms.base) - cost / stakes.rate
-    terms += (demand - supply) * jnp.where(demand > supply, lower.pairs, upper.pairs)
-    price = -jnp.log(risk) / stakes.rate
-
-    logs = atoms.visits * (jnp.log1p(stakes.low) + share * jnp.log1p(stakes.high))
-    size = demand + supply + atoms.per_pair(flow) + (2 * logs + cost + (share > 0)) / stakes.rate
-    rounding = _depth(atoms) * (size.sum() + price) + (terms != 0).sum() * abs(terms).sum()
-    return terms.sum() - price - jnp.finfo(terms.dtype).eps * rounding
-
-
-def _depth(atoms: Atoms) -> Float[Array, ""]:
-    """Count the most rounding errors that can accumulate in one pair's term."""
-    seen = (atoms.count > 0).astype(atoms.count.dtype)
-    entering = atoms.arrivals(divide(seen, atoms.carry)).max()
-    return atoms.per_pair(seen).max() + entering + atoms.policy.shape[1] + 16
-
-
-def choose_stakes(
-    atoms: Atoms, growth: Array, lower: Box, upper: Box, risk: Array, max_iterations: Array
-) -> Stakes:
-    """Choose the bets from the pilot's outcomes, scaled up by `growth`, and from their box."""
-    visits, (centre, variance) = atoms.visits, _moments(atoms, lower, upper)
-    onward = divide(atoms.count, atoms.per_atom(visits + _LEAK * growth))
-    tolerance = 0.01 / jnp.sqrt(visits.sum() + 1)
-    mass = settle(atoms, lambda x: atoms.per_atom(x) * onward, tolerance, max_iterations)
-
-    expected, doubt = jnp.maximum(visits, growth / 2), (upper.pairs - lower.pairs) / 2
-    cap = _MOST_LOSS / (centre + 1e-3)
-    top = jnp.minimum(0.9 * cap, doubt.clip(min=0) / variance)
-    rate = _best_rate(mass * (visits > 0), visits, variance, doubt, top, risk)
-    slope = jnp.minimum(rate * mass / expected, top)
-
-    error = slope * jnp.sqrt(growth / expected)
-    spread = error / jnp.sqrt(expected * variance) + (_ROOM * error) ** 2
-    low = jnp.maximum(slope - jnp.sqrt(spread), 0)
-    high = jnp.minimum(slope + divide(spread, slope - low), cap)
-    weight = jnp.clip(divide(slope - low, high - low), 0, 0.95)
-    return Stakes(low / (1 - low * centre), high / (1 - high * centre), weight, rate)
-
-
-def _moments(atoms: Atoms, lower: Box, upper: Box) -> tuple[Array, Array]:
-    """Return each pair's mean of y, and its variance plus an allowance for the chords' error."""
-    (least, most), visits = ranges(atoms, lower, upper), atoms.visits
-    share, middle = divide(atoms.count, atoms.per_atom(visits)), (least + most) / 2
-    centre = atoms.per_pair(share * middle)
-    squares = (middle - atoms.per_atom(centre)) ** 2 + (most - least) ** 2 / 4
-    variance = atoms.per_pair(share * squares) + 1e-12
-    return jnp.where(visits > 0, centre, 0.5), jnp.where(visits > 0, variance, 0.25)
-
-
-def _best_rate(
-    mass: Array, visits: Array, variance: Array, doubt: Array, top: Array, risk: Array
-) -> Float[Array, ""]:
-    """Choose the rate with the least predicted half-width.
-
-    Where a pair's slope is capped at `top`, the width of the box is charged for the remainder.
-    """
-    each, price = divide(mass, visits), -jnp.log(risk)
-    normal = jnp.sqrt(2 * price / ((mass * each * variance).sum() + 1e-30))
-    rates = jnp.minimum(normal, (top * visits).sum() + 1) * _RATES.astype(mass.dtype)
-    wanted = rates[:, None, None] * each[None]
-    slope = jnp.minimum(wanted, top[None])
-    loss = visits[None] * (variance[None] * slope**2 / 2 + (wanted - slope) * doubt[None])
-    return rates[jnp.argmin((loss.sum(axis=(1, 2)) + price) / rates)]
+def _by_bets(evidence: Evidence, box: Box) -> tuple[Float[Array, " 2"], Float[Array, "2 M"]]:
+    """Return both sides' lower bounds on v and on the contrasts."""
+    atoms, bets, rate = evidence.sets.atoms, evidence.bets, evidence.rate
+    known = ends(box.states), ends(box.pairs)
+    bound = implied(atoms, evidence.wealth, bets.source * rate[None], bets.limit, *known)
+    rounding = ((atoms.initial > 0).sum() + 4) * 2 * jnp.finfo(rate.dtype).eps
+    bound = (jnp.where(rate > 0, divide(bound, rate), -1) - rounding).reshape(2, -1)
+    start = jnp.maximum(box.start, (atoms.initial[None] * box.states).sum(axis=1) - rounding)
+    return jnp.maximum(start, bound[:, 0] + (SIGNS < 0)), bound[:, 1:]

@@ -9,12 +9,12 @@ from jaxtyping import Bool, Float
 from jaxoff.certificates.outcomes import SIDES, Atoms
 from jaxoff.certificates.question import Question
 from jaxoff.robust import UncertaintySet, evaluate
-from jaxoff.runtime import Array, anywhere, divide, pytree
+from jaxoff.runtime import Array, anywhere, divide, lookup, pytree
 
 _SMALLEST_STAKE, _LARGEST_STAKE = 1e-9, 1 - 2**-16
 _NEWTON_STEPS, _NEWTON_TOLERANCE = 30, 0.05
 # The solver's tolerance: this share of the range of returns, divided by sqrt(number of steps).
-TOLERANCE = 0.03
+_TOLERANCE = 0.03
 
 
 def threshold(visits: Float[Array, "..."], risk: Float[Array, ""]) -> Float[Array, "..."]:
@@ -45,17 +45,24 @@ class KLSet(UncertaintySet):
     """
 
     atoms: Atoms
-    share: Float[Array, " E"]
-    radius: Float[Array, "S A"]
-    terms: Float[Array, ""]
+    share: Float[Array, "*sides E"]
+    radius: Float[Array, "*sides P"]
+    terms: Float[Array, "*sides"]
     available: Bool[Array, "S A"]
     discount: Float[Array, ""]
 
     def backup(
-        self, values: Float[Array, " S"], memory: Float[Array, "S A"], sign: int
-    ) -> tuple[Float[Array, "S A"], Float[Array, "S A"]]:
+        self, values: Float[Array, " S"], memory: Float[Array, " P"], sign: int
+    ) -> tuple[Float[Array, "S A"], Float[Array, " P"]]:
+        least, memory = self.least_gaps(values - self.atoms.floor, memory)
+        return self.atoms.floor + lookup(least, self.atoms.choice), memory
+
+    def least_gaps(
+        self, of_states: Float[Array, " S"], memory: Float[Array, " P"]
+    ) -> tuple[Float[Array, " P"], Float[Array, " P"]]:
+        """Bound each pair's gap from below, given such bounds for the states."""
         atoms = self.atoms
-        gaps = atoms.gaps(values - atoms.floor)
+        gaps = (atoms.base + atoms.onward(of_states)).clip(min=0)
         mean = atoms.per_pair(self.share * gaps)
         excess = jnp.where(self.share > 0, divide(gaps, atoms.per_atom(mean)) - 1, 0)
 
@@ -70,7 +77,7 @@ class KLSet(UncertaintySet):
         end = jax.lax.while_loop(lambda x: x.going & (x.turn < _NEWTON_STEPS), improve, start)
         least = mean * (1 + jnp.expm1(end.growth - self.radius) / end.stake)
         memory = jnp.where(mean > 0, end.proposal, memory)
-        return atoms.floor + jnp.maximum(least, atoms.settled), memory
+        return jnp.maximum(least, atoms.settled), memory
 
     def _newton(self, stake: Array, excess: Array) -> tuple[Array, Array]:
         """Return a stake's mean log growth, and a Newton step towards the best stake.
@@ -82,7 +89,7 @@ class KLSet(UncertaintySet):
         gain = atoms.per_atom(stake) * excess
         tilt = gain / (1 + gain)
         terms = self.share[:, None] * jnp.stack([jnp.log1p(gain), tilt, tilt**2], axis=1)
-        growth, first, second = jnp.moveaxis(atoms.per_pair(terms), 2, 0)
+        growth, first, second = atoms.per_pair(terms).T
         divergence = jnp.maximum(growth + jnp.log1p(-first), 0)
         slope = (second - first**2) / (1 - first)
         step = 2 * (jnp.sqrt(self.radius * divergence) - divergence) / slope
@@ -90,7 +97,7 @@ class KLSet(UncertaintySet):
         proposal = jnp.clip(proposal, stake / 8, 1 - (1 - stake) / 16)
         return growth, jnp.clip(proposal, _SMALLEST_STAKE, _LARGEST_STAKE)
 
-    def first_memory(self, sign: int) -> Float[Array, "S A"]:
+    def first_memory(self, sign: int) -> Float[Array, " P"]:
         return jnp.full_like(self.radius, 0.5)
 
     def from_start(self, values: Float[Array, " S"], sign: int) -> Float[Array, ""]:
@@ -102,7 +109,7 @@ class KLSet(UncertaintySet):
         return self.atoms.floor, self.atoms.floor + 1
 
     def rounding(self, size: Float[Array, ""]) -> Float[Array, ""]:
-        return (2 * self.terms + self.radius.shape[1] + 24) * jnp.finfo(size.dtype).eps
+        return (2 * self.terms + self.available.shape[1] + 24) * jnp.finfo(size.dtype).eps
 
 
 class Box(NamedTuple):
@@ -110,42 +117,61 @@ class Box(NamedTuple):
 
     start: Float[Array, "*sides"]
     states: Float[Array, "*sides S"]
-    pairs: Float[Array, "*sides S A"]
-
-    def opposite(self) -> "Box":
-        """Return the upper bounds, given both sides' lower ones."""
-        return Box(*(1 - x[::-1] for x in self))
+    pairs: Float[Array, "*sides P"]
 
 
-def pairwise_box(
-    atoms: Atoms, question: Question, risk: Array, tolerance: Array | float, max_iterations: Array
-) -> Box:
-    """Bound the gaps of the start, the states and the pairs on both sides, all with this risk.
+# How `vmap` takes the result of `kl_sets` apart.
+_BOTH = KLSet(SIDES, 0, 0, 0, None, None)
+
+
+def kl_sets(atoms: Atoms, question: Question, risk: Float[Array, ""]) -> KLSet:
+    """Return both sides' sets, which all hold except with this risk."""
+    estimated = question.initial is None
+    each = risk / jnp.maximum(question.num_pairs * (question.horizon or 1) + estimated, 1)
+
+    def one_side(atoms: Atoms) -> tuple[Array, Array, Array]:
+        visits = atoms.per_pair(atoms.count)
+        share = divide(atoms.count, atoms.per_atom(visits))
+        terms = atoms.per_pair((share > 0).astype(share.dtype)).max()
+        return share, divide(threshold(visits, each), visits), terms
+
+    # The solver uses this discount only to decide when to stop. At 0 it would stop before the
+    # start state has been backed up.
+    discount = jnp.maximum(question.discount, 0.5)
+    available = jnp.ones(atoms.policy.shape, bool)
+    return KLSet(atoms, *jax.vmap(one_side, (SIDES,))(atoms), available, discount)
+
+
+def pairwise_box(sets: KLSet, question: Question, max_iterations: Array) -> Box:
+    """Bound the gaps of the start, the states and the pairs on both sides.
 
     With a horizon, only the start's bounds are of use.
     """
-    estimated = question.initial is None
-    horizon = question.horizon and question.horizon + estimated
-    each = risk / jnp.maximum(question.num_pairs * (question.horizon or 1) + estimated, 1)
+    horizon = question.horizon and question.horizon + (question.initial is None)
 
-    def one_side(atoms: Atoms) -> Box:
-        visits, available = atoms.visits, jnp.ones(atoms.policy.shape, bool)
-        share = divide(atoms.count, atoms.per_atom(visits))
-        terms = atoms.per_pair((share > 0).astype(share.dtype)).max()
-        radius = divide(threshold(visits, each), visits)
-        # The solver uses this discount only to decide when to stop. At 0 it would stop before the
-        # start state has been backed up.
-        discount = jnp.maximum(question.discount, 0.5)
-        models = KLSet(atoms, share, radius, terms, available, discount)
+    def one_side(models: KLSet) -> Box:
+        atoms = models.atoms
         bound = evaluate(
             models,
             atoms.policy,
             horizon=horizon,
-            tolerance=tolerance / jnp.sqrt(visits.sum() + 1),
+            tolerance=_TOLERANCE / jnp.sqrt(atoms.count.sum() + 1),
             max_iterations=max_iterations,
         )
-        pairs = models.backup(bound.values, models.first_memory(1), 1)[0]
-        pairs -= models.rounding(bound.value)
-        return Box(*(jnp.maximum(x - atoms.floor, 0) for x in (bound.value, bound.values, pairs)))
+        start, states = (jnp.maximum(x - atoms.floor, 0) for x in (bound.value, bound.values))
+        return Box(start, states, 0 * models.radius)
 
-    return jax.vmap(one_side, (SIDES,))(atoms)
+    box = jax.vmap(one_side, (_BOTH,))(sets)
+    return box._replace(pairs=backed_up(sets, box, jnp.full_like(box.pairs, 0.5))[0].pairs)
+
+
+def backed_up(sets: KLSet, box: Box, memory: Float[Array, "2 P"]) -> tuple[Box, Array]:
+    """Tighten a box by one backup. `memory` is the stakes from which its search starts."""
+
+    def one_side(models: KLSet, box: Box, memory: Array) -> tuple[Box, Array]:
+        pairs, memory = models.least_gaps(box.states, memory)
+        pairs = jnp.maximum(box.pairs, pairs - models.rounding(box.start))
+        states = models.atoms.mixed(pairs) - models.rounding(box.start)
+        return Box(box.start, jnp.maximum(box.states, states), pairs), memory
+
+    return jax.vmap(one_side, (_BOTH, 0, 0))(sets, box, memory)

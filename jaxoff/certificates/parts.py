@@ -1,34 +1,39 @@
 """Runs the parts of a certificate on checked inputs, and shares the risk between them.
 
-The *risk* is the allowed probability of failure, 1 - confidence. The *pilot* is a random share of
-the episodes that chooses the joint part's bets, which are then placed on the *rest*.
+The *risk* is the allowed probability of failure, 1 - confidence. Given two questions that differ
+only in their policies, each part certifies the first one's value less the second's.
 """
 
 import dataclasses
-import functools
+from collections.abc import Callable
+from typing import NamedTuple
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, PRNGKeyArray
+from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
+from jaxoff.certificates import batches, joint_bound
+from jaxoff.certificates.batches import Batches, Schedule
 from jaxoff.certificates.betting_bound import betting_gaps, refuted, weighed
-from jaxoff.certificates.joint_bound import choose_stakes, joint_gap
-from jaxoff.certificates.outcomes import SIDES, Atoms, both_sides
-from jaxoff.certificates.pairwise_bound import TOLERANCE, Box, pairwise_box
-from jaxoff.certificates.question import Question
+from jaxoff.certificates.coupling import coupled, difference_of
+from jaxoff.certificates.outcomes import Atoms, both_sides, compacted
+from jaxoff.certificates.pairwise_bound import kl_sets, pairwise_box
+from jaxoff.certificates.question import SIGNS, Question
 from jaxoff.data.counts import Counts
-from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes
-from jaxoff.data.tally import count_cells, recount
+from jaxoff.data.tally import count_cells
 from jaxoff.importance.weights import Weights
-from jaxoff.runtime import Array, cast, concrete, kernel, namespace, scatter
+from jaxoff.runtime import Array, cast, concrete, fetched, kernel, namespace
 
-PILOT_SHARE = 0.15
-# Beside the joint part, the pairwise part gets this share of the risk that betting leaves.
-BOX_SHARE = 0.2
 MAX_ITERATIONS = 10_000
 Parts = dict[str, Float[Array, " 2"]]
+Questions = tuple[Question, ...]
+
+
+class Effort(NamedTuple):
+    """Room for this many outcomes, as in `jo.count`, and the most backups of the pairwise part."""
+
+    capacity: int | None = None
+    max_iterations: int = MAX_ITERATIONS
 
 
 def betting_share(num_episodes: int) -> float:
@@ -36,22 +41,24 @@ def betting_share(num_episodes: int) -> float:
     return 0.5 if num_episodes < 5000 else 0.1
 
 
-def pairwise_part(counts: Counts, question: Question, max_iterations: int) -> Parts:
-    """Spend all the question's risk on the pairwise certificate."""
-    return _pairwise(both_sides(counts, question), question, max_iterations)
+def pairwise_part(counts: Counts, questions: Questions, effort: Effort) -> Parts:
+    """Spend all the risk on the pairwise certificate."""
+    if len(questions) == 2 and questions[0].horizon is not None:
+        return _apart(lambda x: pairwise_part(counts, (x,), effort), questions)
+    (atoms,) = compacted(_atoms(counts, questions, effort.capacity))
+    return _pairwise(atoms, _asked(questions), effort.max_iterations)
 
 
 def joint_parts(
-    counts: tuple[Counts, Counts, Counts],
-    question: Question,
-    share: Array,
-    capacity: int | None,
-    max_iterations: int,
+    counts: Counts, dealt: Batches, questions: Questions, effort: Effort, plans: int = 1
 ) -> Parts:
-    """Run the pairwise and the joint certificate on all the data, its pilot and its rest."""
-    whole, pilot, rest = (both_sides(part, question, capacity) for part in counts)
-    growth = cast((1 - share) / share, question.risk.dtype)
-    return _joint(whole, pilot.scaled(growth), rest, question, growth, max_iterations)
+    """Run the pairwise and the joint certificate, whose bets are one of so many possible plans."""
+    whole, split = compacted(
+        *(_atoms(counts, questions, effort.capacity, x) for x in (None, dealt))
+    )
+    question, states = _asked(questions), joint_bound.contrasted(whole)
+    shares, risk = cast(dealt.shares, question.risk.dtype), question.risk / plans
+    return _joint(whole, split, shares, states, question, risk, effort.max_iterations)
 
 
 def betting_part(episodes: Episodes, question: Question, discount_stops: bool) -> Parts:
@@ -65,36 +72,56 @@ def betting_part(episodes: Episodes, question: Question, discount_stops: bool) -
 def all_parts(
     key: PRNGKeyArray,
     episodes: Episodes,
-    question: Question,
+    questions: Questions,
     bets: bool,
     discount_stops: bool,
-    capacity: int | None = None,
-    max_iterations: int = MAX_ITERATIONS,
+    effort: Effort,
 ) -> tuple[Parts, Bool[Array, ""]]:
     """Run every part that applies to independent episodes; also tell whether their counts fit."""
     parts, share = {}, betting_share(episodes.num_episodes) * bets
     if bets:
-        parts = betting_part(episodes, _with_share(question, share), discount_stops)
-    question, (counts, cell) = _with_share(question, 1 - share), count_cells(episodes, capacity)
-    if question.horizon is not None:
-        return parts | pairwise_part(counts, question, max_iterations), counts.valid
-    chosen = draw_pilot(key, episodes)
-    pilot, rest = (recount(episodes, counts.layout, cell, mask) for mask in (chosen, ~chosen))
-    parts |= joint_parts((counts, pilot, rest), question, PILOT_SHARE, capacity, max_iterations)
-    return parts, counts.valid
+        parts = _apart(lambda x: betting_part(episodes, x, discount_stops), _with(questions, share))
+    schedule = batches.at_random(key, episodes)
+    found, fits = _model_parts(episodes, schedule, _with(questions, 1 - share), effort, 1)
+    return parts | found, fits
 
 
-def draw_pilot(key: PRNGKeyArray, episodes: Episodes) -> Bool[Array, " N"]:
-    """Choose the pilot episodes at random, from the key and the log's content but not its order."""
-    order, digest = fingerprint(episodes)
-    key = jax.random.fold_in(jax.random.fold_in(key, digest[0]), digest[1])
-    tosses = jax.random.bits(key, order.shape, np.uint32) < np.uint32(PILOT_SHARE * 2**32)
-    return scatter(np.zeros(order.shape, bool), order, tosses, "set")
+def ordered_parts(
+    episodes: Episodes, questions: Questions, effort: Effort
+) -> tuple[Parts, Bool[Array, ""]]:
+    """Run the parts that hold for any logger and any stopping rule, on a log in time order."""
+    schedule = batches.in_time(episodes)
+    return _model_parts(episodes, schedule, questions, effort, len(batches.LENGTHS))
 
 
-def pairs_charged(num_pairs: int) -> float:
-    """Return the size of a union bound that holds even if the log decided which pairs to list."""
-    return 5.5 * max(num_pairs, 1) ** 1.25
+def gain_parts(
+    key: PRNGKeyArray,
+    episodes: Episodes,
+    questions: Questions,
+    bets: bool,
+    discount_stops: bool,
+    effort: Effort,
+) -> tuple[Parts, Bool[Array, ""]]:
+    """Do what `all_parts` does for one policy's value, less the episodes' mean return."""
+    episodes, (half,) = fetched(episodes), _with(questions, 0.5)
+    xp, live = namespace(episodes), episodes.available.any(axis=1, keepdims=True)
+    # With all actions taken as one, every importance weight is 1.
+    merged = dataclasses.replace(
+        episodes, action=0 * episodes.action, available=live,
+        behavior_probability=xp.ones_like(episodes.reward), exact_probabilities=True,
+    )  # fmt: skip
+    same = dataclasses.replace(half, policy=cast(live, half.policy.dtype))
+    logged = betting_part(merged, same, discount_stops)["betting"]
+    found, fits = all_parts(key, episodes, (half,), bets, discount_stops, effort)
+    return {name: _less(ends, logged) for name, ends in found.items()}, fits
+
+
+def pairs_charged(num_pairs: int, layers: int = 1) -> float:
+    """Return the size of a union bound that holds even if the log decided which pairs to list.
+
+    With several layers of so many pairs, return each layer's share of it.
+    """
+    return 5.5 * (layers * max(num_pairs, 1)) ** 1.25 / layers
 
 
 def intersect(parts: Parts, valid: Bool[Array, ""]) -> tuple[Float[Array, ""], Float[Array, ""]]:
@@ -104,49 +131,80 @@ def intersect(parts: Parts, valid: Bool[Array, ""]) -> tuple[Float[Array, ""], F
     return ends[:, 0].max(), ends[:, 1].min()
 
 
-def _with_share(question: Question, share: float) -> Question:
-    return dataclasses.replace(question, risk=question.risk * share)
+def _model_parts(
+    episodes: Episodes, schedule: Schedule, questions: Questions, effort: Effort, plans: int
+) -> tuple[Parts, Bool[Array, ""]]:
+    counts, cell = count_cells(episodes, effort.capacity)
+    horizon = questions[0].horizon
+    if horizon is None:
+        dealt = batches.of_episodes(episodes, counts, cell, schedule)
+        return joint_parts(counts, dealt, questions, effort, plans), counts.valid
+    # The pairwise part uses every step for every number of steps to go, and the joint part for one.
+    questions = _with(questions, 0.5)
+    parts = pairwise_part(counts, questions, effort)
+    if timed := batches.unrolled(episodes, questions):
+        room = effort.capacity and min(effort.capacity * horizon, max(episodes.capacity, 1))
+        found, _ = _model_parts(timed[0], schedule, timed[1], effort._replace(capacity=room), plans)
+        parts["joint"] = found["joint"]
+    return parts, counts.valid
+
+
+def _asked(questions: Questions) -> Question:
+    """Return the one question, without the arrays that the atoms hold, so as to compile less."""
+    asked = questions[0] if len(questions) == 1 else difference_of(*questions)
+    initial = None if asked.initial is None else asked.initial[:0]
+    return dataclasses.replace(asked, policy=asked.policy[:0, :0], initial=initial)
+
+
+def _atoms(
+    counts: Counts, questions: Questions, capacity: int | None, dealt: Batches | None = None
+) -> Atoms:
+    if len(questions) == 1:
+        return both_sides(counts, questions[0], capacity, dealt)
+    return coupled(counts, questions[0], questions[1], capacity, dealt)
+
+
+def _with(questions: Questions, share: float) -> Questions:
+    return tuple(dataclasses.replace(x, risk=x.risk * share) for x in questions)
+
+
+def _apart(run: Callable[[Question], Parts], questions: Questions) -> Parts:
+    """Run a part that cannot pair two policies: on each of them, with half the risk."""
+    if len(questions) == 1:
+        return run(questions[0])
+    first, second = map(run, _with(questions, 0.5))
+    return {name: _less(first[name], second[name]) for name in first}
+
+
+def _less(first: Float[Array, " 2"], second: Float[Array, " 2"]) -> Float[Array, " 2"]:
+    first, second = fetched((first, second))
+    ends = first - second[::-1]
+    return ends - SIGNS * np.finfo(ends.dtype).eps * abs(ends)
 
 
 @kernel()
 def _pairwise(atoms: Atoms, question: Question, max_iterations: Array) -> Parts:
-    box = pairwise_box(atoms, question, question.risk, TOLERANCE, max_iterations)
+    box = pairwise_box(kl_sets(atoms, question, question.risk), question, max_iterations)
     return {"pairwise": question.interval(box.start)}
 
 
 @kernel()
 def _joint(
-    whole: Atoms, pilot: Atoms, rest: Atoms, question: Question, growth: Array, limit: Array
+    whole: Atoms,
+    split: Atoms,
+    shares: Float[Array, " B"],
+    states: Int[Array, " M"],
+    question: Question,
+    risk: Float[Array, ""],
+    max_iterations: Array,
 ) -> Parts:
-    box, foreseen = _boxes(whole, pilot, question, limit)
-    risk = question.risk * (1 - BOX_SHARE) / 2
-
-    @functools.partial(jax.vmap, in_axes=(SIDES, SIDES, 0, 0))
-    def one_side(pilot: Atoms, rest: Atoms, box: tuple[Box, Box], foreseen: tuple) -> Array:
-        stakes = choose_stakes(pilot, growth, foreseen[0], foreseen[1], risk, limit)
-        return joint_gap(rest, stakes, *box, risk, limit)
-
-    gaps = one_side(pilot, rest, (box, box.opposite()), (foreseen, foreseen.opposite()))
-    gaps = jnp.where(jnp.isfinite(gaps), gaps, 0)
+    sets = kl_sets(whole, question, question.risk * joint_bound.BOX_SHARE)
+    box, bets = (
+        pairwise_box(sets, question, max_iterations),
+        joint_bound.list_bets(whole, states, risk),
+    )
+    gaps = joint_bound.joint_gaps(split, shares, bets, sets, box)
     return {"pairwise": question.interval(box.start), "joint": question.interval(gaps)}
-
-
-def _boxes(whole: Atoms, pilot: Atoms, question: Question, limit: Array) -> tuple[Box, Box]:
-    """Bound the values from all the data, and predict those bounds from the pilot alone."""
-    room = max(len(whole.pair), len(pilot.pair))
-    stacked = jax.tree.map(lambda *x: jnp.stack(x), whole.padded(room), pilot.padded(room))
-    risk = question.risk * BOX_SHARE
-    tolerances = TOLERANCE * jnp.array([1, 30], risk.dtype)
-    # The stated number of pairs may carry information about the rest, so the pilot counts its own.
-    seen = (pilot.per_pair(pilot.count[0]) > 0).sum().astype(risk.dtype)
-
-    def box(inputs: tuple[Atoms, Array, Array]) -> Box:
-        atoms, tolerance, num_pairs = inputs
-        asked = dataclasses.replace(question, num_pairs=num_pairs)
-        return pairwise_box(atoms, asked, risk, tolerance, limit)
-
-    boxes = jax.lax.map(box, (stacked, tolerances, jnp.stack([question.num_pairs, seen])))
-    return Box(*(x[0] for x in boxes)), Box(*(x[1] for x in boxes))
 
 
 @kernel()

@@ -146,12 +146,12 @@ def _method(rewards: _Range, returns: _Range, confidence: float, part: Part, bet
         )
         valid = counts_in_range(counts, question)
         if part == "pairwise" or episodes is None:
-            found = parts.pairwise_part(counts, question, parts.MAX_ITERATIONS)
+            found = parts.pairwise_part(counts, (question,), parts.Effort())
         elif part == "betting":
             found = parts.betting_part(episodes, question, discount_stops=True)
         else:
-            room = min(counts.cells.count.size, episodes.capacity)
-            found, fits = parts.all_parts(data.key, episodes, question, bets, True, room)
+            room = parts.Effort(min(counts.cells.count.size, episodes.capacity))
+            found, fits = parts.all_parts(data.key, episodes, (question,), bets, True, room)
             valid &= fits
         return Outcome(model_based().run(data).value, parts.intersect(found, valid))
 

@@ -9,7 +9,7 @@ import pytest
 import jaxoff as jo
 from experiments.certificates import models
 from experiments.certificates.cases import CASES, LADDER, Case, simulate
-from jaxoff.certificates import parts
+from jaxoff.certificates import batches, parts
 from jaxoff.intervals.problem import Settings
 from jaxoff.workflows.shared.certify import certify
 from tests.helpers import assert_lowers_for_cuda, keys, logged
@@ -47,7 +47,7 @@ def test_half_confidence_covers_the_breaking_cases(case):
     logs, held = simulate(case, 24), []
     for index in range(24):
         log = jax.tree.map(lambda x, index=index: x[index], logs)
-        result = certified(log, case, confidence=0.5, independent=case.behavior is not None)
+        result = certified(log, case, confidence=0.5, in_order=case.behavior is None)
         held.append(result.interval[0] <= case.truth <= result.interval[1])
     assert np.mean(held) >= 0.85
 
@@ -69,19 +69,26 @@ def test_the_report_is_the_intersection_with_the_risk_shared(x64):
         hidden = {"stopped": ~inside, "initial_state": np.where(chosen, log.initial_state, -1)}
         return jo.count(dataclasses.replace(log, **hidden))
 
-    chosen = parts.draw_pilot(key, log)
-    joint = jo.certificates.joint(counted(chosen), counted(~chosen), confidence=0.975, **known)
+    dealt = batches.at_random(key, log).starts
+    counts = [counted(dealt == batch) for batch in range(len(batches.SHARES))]
+    joint = jo.certificates.joint(counts, sizes=batches.SHARES, confidence=0.975, **known)
     assert joint == pytest.approx((lower[1:].max(), upper[1:].min()), abs=1e-9)
     assert joint[1] - joint[0] < 0.9 * (pairwise[1] - pairwise[0])
 
 
+@pytest.mark.parametrize(
+    ("build", "size", "most"), [(models.lake, 10**4, 2), (models.random_model, 1000, 20)]
+)
 @pytest.mark.slow
-def test_frozen_lake_is_within_three_normal_widths_at_ten_thousand_episodes(x64):
-    mdp, behavior, target, _ = lake = models.lake()
-    pilot, rest = (jo.sample_counts(jax.random.key(n), mdp, behavior, n) for n in (1500, 8500))
-    lower, upper = jo.certificates.joint(pilot, rest, target, 0.95, confidence=0.955, **UNIT)
-    assert lower < 0.1804716 < upper
-    assert 1.4 < (upper - lower) / (models.normal_width(lake) / 100) < 3
+def test_small_logs_are_within_a_few_normal_widths(x64, build, size, most):
+    mdp, behavior, target, limits = setting = build()
+    log = jo.sample_episodes(jax.random.key(0), mdp, behavior, size)
+    log = dataclasses.replace(log, behavior_probability=None)
+    lower, upper = jo.certificates.intersection(
+        jax.random.key(0), log, target, mdp.discount, discount_stops=True, return_range=limits
+    )
+    assert lower < jo.value(mdp, target) < upper
+    assert 1.4 < (upper - lower) / (models.normal_width(setting) / size**0.5) < most
 
 
 def test_what_a_policy_omits_may_be_worth_anything():

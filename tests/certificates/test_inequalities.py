@@ -1,4 +1,7 @@
-"""Each inequality of docs/proofs.md, where it is tight enough for a wrong constant to show."""
+"""Each inequality of docs/proofs.md, where it is tight enough for a wrong constant to show.
+
+Those of the joint certificate are in test_joint.py.
+"""
 
 import dataclasses
 
@@ -9,7 +12,7 @@ from scipy import optimize, special, stats
 
 import jaxoff as jo
 from experiments.certificates.cases import LADDER, Case, simulate
-from jaxoff.certificates import betting_bound, joint_bound, outcomes, pairwise_bound
+from jaxoff.certificates import betting_bound, outcomes, pairwise_bound
 from jaxoff.certificates.question import ask
 from tests.helpers import logged
 
@@ -42,12 +45,12 @@ def test_two_rewards_never_overstate_a_log_wealth(seed, kind):
     rewards = random.choice(random.uniform(-1, 1, 2 + seed % 4), 50) if seed else np.zeros(50)
     rewards[:2] = rewards[:2] if seed else (-1, 1)
     counts = jo.count(logged([(0, 0, r, -1, kind) for r in rewards], 3, 2))
-    both = outcomes.both_sides(counts, question(limits=(-1, 1), initial=0))
+    both = outcomes.both_sides(counts, question(limits=(-1, 1), initial=0), None)
     for side, sign in enumerate([1, -1]):
         atoms = side_of(both, side)
         actual = (sign * rewards + 1) / 2 if kind else np.maximum(sign * rewards, 0) / 2
         for shift in (0.01, 1, 30):
-            bound = (atoms.count * np.log(shift + atoms.gaps(np.zeros(4)))).sum()
+            bound = (atoms.count * np.log(shift + atoms.base.clip(min=0))).sum()
             exact = np.log(shift + actual).sum()
             assert bound <= exact + 1e-12
             if kind and len(set(rewards)) == 2:
@@ -123,59 +126,6 @@ def test_pairwise_agrees_with_the_theorem_on_raw_steps():
     upper = plain_lower_end(log, case.policy, 0.9, -1, -1.0, 0.05 / 7)
     assert -1e-5 < lower - ends[0] < 1e-3
     assert -1e-5 < ends[1] - upper < 1e-3
-
-
-joint_gap = jax.jit(joint_bound.joint_gap)
-
-
-def joint_slack(seed, doubt, weight, iterations=100):
-    """Give Theorem 2 the very risk that the true wealth refutes; return truth less bound."""
-    random = np.random.default_rng(seed)
-    case = Case(LADDER, 0.9, start=(0.6, 0.4, 0), target=0.7)
-    log, (values, q) = one_log(case, seed), case.values()
-    atoms = side_of(outcomes.both_sides(jo.count(log), question(case.policy, 0.9)), 0)
-    pairs = np.pad(q, [(0, 1), (0, 1)])
-    pairs[3, 0] = case.truth
-    truth = pairwise_bound.Box(case.truth, np.append(values, case.truth), pairs)
-    lower, upper = (
-        pairwise_bound.Box(*(np.clip(x + by * random.random(np.shape(x)), 0, 1) for x in truth))
-        for by in (-doubt, doubt)
-    )
-
-    size = log.boundaries[-1]
-    y = (log.reward + 0.9 * np.where(log.terminated, 0, values[log.next_state]))[:size]
-    y = np.append(y, values[log.initial_state])
-    pair = np.append((3 * log.state + log.action)[:size], np.full(log.num_episodes, 9))
-    low, high = np.sort(random.uniform(0, 0.3, (2, 12)), axis=0)
-    logs = [np.log1p(t[pair] * y) - np.log1p(t[pair] * pairs.ravel()[pair]) for t in (low, high)]
-    first, second = (np.exp(np.bincount(pair, x, 12)) for x in logs)
-    wealth = np.prod((1 - weight) * first + weight * second)
-    stakes = joint_bound.Stakes(
-        low.reshape(4, 3), high.reshape(4, 3), np.full((4, 3), weight), 40.0
-    )
-    return case.truth - float(joint_gap(atoms, stakes, lower, upper, 1 / wealth, iterations))
-
-
-@pytest.mark.parametrize("seed", range(8))
-def test_the_joint_bound_follows_from_the_true_wealth_for_any_stakes(seed):
-    assert 0 <= joint_slack(seed, doubt=0, weight=0.0) < 5e-4  # A risk off by 5% moves it by 1e-3.
-    for doubt in (0, 1e-3, 0.05, 1):
-        assert joint_slack(seed, doubt, weight=0.4) >= 0
-        assert joint_slack(seed, doubt, weight=0.4, iterations=1) >= 0
-
-
-def test_the_joint_width_tends_to_its_constant():
-    def coin(n):
-        counts = jo.count(logged([(0, 0, r, 0, "terminated") for r in (0, 1)], 3, 2))
-        cells, times = counts.cells, n // 2
-        sums = {x: getattr(cells, x) * times for x in ("count", "sum", "spread")}
-        cells = dataclasses.replace(cells, **sums)
-        return dataclasses.replace(counts, cells=cells, starts=counts.starts * times)
-
-    ends = jo.certificates.joint(coin(15 * 10**7), coin(85 * 10**7), FIRST, 1, return_range=(0, 1))
-    expected = 0.5 * np.sqrt(2 * np.log(2 / (0.8 * 0.05)) / 85e7)
-    assert 1 <= (0.5 - ends[0]) / expected < 1.01
-    assert 1 <= (ends[1] - 0.5) / expected < 1.01
 
 
 def every_episode(discount, stops, horizon):

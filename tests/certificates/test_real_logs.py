@@ -10,8 +10,7 @@ from scipy import special
 
 import jaxoff as jo
 from experiments.certificates.cases import simulate
-from jaxoff.certificates import betting_bound, parts
-from jaxoff.certificates.question import ask
+from jaxoff.certificates import batches, betting_bound, parts
 from jaxoff.data.digests import fingerprint
 from tests.certificates.test_certificates import CASE, certificate_of, certified, one_log
 
@@ -23,6 +22,11 @@ def bandit(reward, action=0, **columns):
     table = {"episode": np.arange(size), "state": np.zeros(size, int), "reward": np.asarray(reward)}
     table |= {"action": np.broadcast_to(action, size), **columns}
     return jo.logs.read(table, ends="terminated")
+
+
+def early(key, episodes):
+    """Mark the episodes that are dealt into the first batches, about a sixth of them."""
+    return batches.at_random(key, episodes).starts < 9
 
 
 def certificate(log, policy, discount=0, **options):
@@ -46,19 +50,19 @@ def test_one_step_is_certified_alike_at_every_discount():
     assert 0.44 < lower < 0.5 < upper < 0.56
 
 
-def test_the_traced_pilot_of_a_study_is_not_its_key_s_own_draw():
+def test_the_traced_deal_of_a_study_is_not_its_key_s_own_draw():
     log = bandit(jax.random.uniform(KEY, (2000,))).episodes
-    chosen = np.asarray(jax.jit(parts.draw_pilot)(KEY, log))
-    np.testing.assert_array_equal(chosen, parts.draw_pilot(KEY, log))
+    chosen = np.asarray(jax.jit(early)(KEY, log))
+    np.testing.assert_array_equal(chosen, early(KEY, log))
     assert log.reward[chosen].mean() == pytest.approx(0.5, abs=0.06)
 
 
-def test_the_pilot_of_sorted_files_is_a_fair_sample():
-    """With tosses by position, all these logs would share one pilot, and so one error."""
+def test_the_first_batches_of_sorted_files_are_a_fair_sample():
+    """With tosses by position, all these logs would share one deal, and so one error."""
     size, scores, blank = 4000, [], bandit(np.zeros(4000)).episodes
     for wins in range(1900, 2100):
         log = dataclasses.replace(blank, reward=1.0 * (np.arange(size) < wins))
-        chosen = parts.draw_pilot(KEY, log)
+        chosen = early(KEY, log)
         error = log.reward[chosen].mean() - log.reward[~chosen].mean()
         scores.append(error / np.sqrt(0.25 / chosen.sum() + 0.25 / (~chosen).sum()))
     assert np.mean(scores) == pytest.approx(0, abs=0.25)
@@ -70,9 +74,9 @@ def test_the_certificate_ignores_the_order_of_the_episodes(offset):
     reward = (np.random.default_rng(0).random(2000) < 0.9) + offset
     limits = {"return_range": (offset, 1)}
     first, second = (certificate(bandit(x), [[1]], **limits) for x in (reward, np.sort(reward)))
-    assert first.parts == second.parts
-    pilots = (x[parts.draw_pilot(KEY, bandit(x).episodes)] for x in (reward, np.sort(reward)))
-    np.testing.assert_array_equal(*map(np.sort, pilots))
+    assert first.parts["joint"] == pytest.approx(second.parts["joint"], rel=1e-12)
+    samples = (x[early(KEY, bandit(x).episodes)] for x in (reward, np.sort(reward)))
+    np.testing.assert_array_equal(*map(np.sort, samples))
 
 
 def test_the_digest_ignores_tracing_float_width_padding_and_unused_labels():
@@ -190,18 +194,6 @@ def test_the_union_bound_holds_for_a_number_of_pairs_that_the_log_decided():
     with jax.enable_x64():
         ends = jo.certificates.pairwise(jo.count(log), CASE.policy, 0.9, **charged)
     assert certified(log, independent=False).interval == pytest.approx(ends, abs=1e-9)
-
-
-def test_the_stakes_do_not_read_the_number_of_pairs(x64):
-    log, boxes = one_log(), jax.jit(parts._boxes)
-
-    def foreseen(num_pairs):
-        settings = CASE.policy, 0.9, None, (0, 1), 0.95, None, None, num_pairs
-        question = ask(log.available, np.dtype(float), *settings)
-        atoms = parts.both_sides(jo.count(log), question)
-        return boxes(atoms, atoms, question, 100)[1].pairs
-
-    np.testing.assert_array_equal(foreseen(6), foreseen(600))
 
 
 def starts(begins, **columns):

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from jaxoff.certificates import parts
-from jaxoff.certificates.api import CLUSTERED
+from jaxoff.certificates.api import CLUSTERED, OTHER_STARTS
 from jaxoff.certificates.betting_bound import refuted
 from jaxoff.certificates.question import NO_RANGE, Place, Question, ask, episodes_in_range
 from jaxoff.data import checks
@@ -25,6 +25,7 @@ _ONE_PATH = (
     "the episodes may be pieces of one long path, whose first states are not draws from a start "
     "law; give initial, and set independent to false"
 )
+_NO_ONE_BEHAVIOR = "the logged behavior's value is proved only for independent episodes"
 _CONTRADICTION = (
     "its parts contradict each other. That is rare unless an assumption fails; check the logging "
     "probabilities, the stated range, and that the state is Markov"
@@ -51,8 +52,10 @@ def certify(
     settings: Settings,
     *,
     num_pairs: int,
+    baseline: ArrayLike = None,
     confidence: float = 0.95,
     independent: bool = True,
+    in_order: bool = False,
     seed: int = 0,
     place: Place | None = None,
 ) -> Certificate:
@@ -66,11 +69,14 @@ def certify(
         settings: Those of the analysis, with None for a range that is not stated. Sums of given
             mean rewards can leave the range of the real returns, which is then set aside.
         num_pairs: The pairs to which the policy as supplied gives mass, in the log or not. Its
-            states may have been listed from the log.
+            states may have been listed from the log. With a baseline, the larger such number.
+        baseline: Certify the policy's value less that of this other policy, or with "logged" less
+            that of the logged behavior.
         confidence: The least chance that the interval holds the value.
         independent: False if the logger adapts to outcomes, if the number of episodes depends on
             them, or for pieces of one long path, which also need `initial`.
-        seed: Draws the pilot, with the log's content. It must be chosen before seeing any result.
+        in_order: The log lists its steps as they happened. Independence is then not assumed.
+        seed: Deals the batches, with the log's content. It must be chosen before any result.
         place: Names a step, given its index, in error messages.
     """
     lacking = NO_RANGE if settings.reward is None else _MEAN_REWARDS
@@ -79,24 +85,31 @@ def certify(
     if settings.reward_range is None and settings.return_range is None:
         return _refused(lacking)
     episodes = jax.tree.map(_in_float64, episodes)
-    question = _question(episodes, policy, settings, confidence, num_pairs)
-    question = dataclasses.replace(question, num_pairs=np.asarray(parts.pairs_charged(num_pairs)))
-    episodes_in_range(episodes, question, place)
-    if _unbounded(settings):
-        return _refused(lacking)
-    if episodes.cluster is not None:
-        return _refused(CLUSTERED)
-    if (independent or settings.initial is None) and one_path(episodes, independent):
-        return _refused(_ONE_PATH)
+    independent, gain = independent and not in_order, isinstance(baseline, str)
+    policies = [policy] if baseline is None or gain else [policy, baseline]
+    questions = _questions(episodes, policies, settings, confidence, num_pairs)
+    episodes_in_range(episodes, questions[0], place)
+    if (
+        reason := lacking
+        if _unbounded(settings)
+        else _obstacle(episodes, settings, independent, gain)
+    ):
+        return _refused(reason)
     with workflow_settings():
-        found = _parts(episodes, counts, question, independent, seed)
-        void = "betting" in found and _is_void(episodes, question, found["betting"])
-    found = {name: ends for name, ends in found.items() if not (void and name == "betting")}
-    lower, upper = map(float, parts.intersect(found, np.True_))
-    named = {name: (float(ends[0]), float(ends[1])) for name, ends in found.items()}
+        if in_order:
+            found = jax.device_get(parts.ordered_parts(episodes, questions, parts.Effort())[0])
+        elif gain or (independent and episodes.num_episodes > 1):
+            found = _independent_parts(episodes, questions, gain, seed)
+        else:
+            found = jax.device_get(parts.pairwise_part(counts, questions, parts.Effort()))
+        void = "betting" in found and _is_void(episodes, questions)
+    named = {
+        k: (float(x[0]), float(x[1])) for k, x in found.items() if not (void and k == "betting")
+    }
+    lower, upper = map(float, parts.intersect({k: found[k] for k in named}, np.True_))
     if not lower <= upper:
         return _refused(_CONTRADICTION)._replace(parts=named)
-    notes = _notes(question, named, upper - lower)
+    notes = _notes(questions[0], named, upper - lower, in_order) if baseline is None else ()
     return Certificate((lower, upper), (*notes, *[_REFUTED] * void), named)
 
 
@@ -122,6 +135,26 @@ def _question(
     )  # fmt: skip
 
 
+def _questions(
+    episodes: Episodes, policies: list, settings: Settings, confidence: float, num_pairs: int
+) -> parts.Questions:
+    """Ask about one policy or two, whose states may have been listed from the log."""
+    charged = np.asarray(parts.pairs_charged(num_pairs, layers=2 * len(policies) - 1))
+    asked = (_question(episodes, x, settings, confidence, num_pairs) for x in policies)
+    return tuple(dataclasses.replace(x, num_pairs=charged) for x in asked)
+
+
+def _obstacle(episodes: Episodes, settings: Settings, independent: bool, gain: bool) -> str | None:
+    """Say why the proofs do not cover this log, or this gain over its behavior."""
+    if episodes.cluster is not None:
+        return CLUSTERED
+    if (independent or settings.initial is None) and one_path(episodes, independent):
+        return _ONE_PATH
+    if gain and not independent:
+        return _NO_ONE_BEHAVIOR
+    return OTHER_STARTS if gain and settings.initial is not None else None
+
+
 def _refused(reason: str) -> Certificate:
     return Certificate(None, (f"No certified interval: {reason}.",), {})
 
@@ -143,24 +176,22 @@ def _in_float64(x: ArrayLike) -> np.ndarray:
     return np.asarray(x, np.float64 if x.dtype.kind == "f" else None)
 
 
-def _parts(
-    episodes: Episodes, counts: Counts, question: Question, independent: bool, seed: int
+def _independent_parts(
+    episodes: Episodes, questions: parts.Questions, gain: bool, seed: int
 ) -> dict[str, np.ndarray]:
-    if not independent or episodes.num_episodes < 2:
-        return jax.device_get(parts.pairwise_part(counts, question, parts.MAX_ITERATIONS))
     key = jax.random.key(checks.whole_number("seed", seed, 0))
     # Returns tell the value from the log's own starts, which a given start law need not match.
-    bets = episodes.behavior_probability is not None and question.initial is None
-    return jax.device_get(parts.all_parts(key, episodes, question, bets, discount_stops=False)[0])
+    bets = episodes.behavior_probability is not None and questions[0].initial is None
+    run = parts.gain_parts if gain else parts.all_parts
+    return jax.device_get(run(key, episodes, questions, bets, False, parts.Effort())[0])
 
 
-def _is_void(episodes: Episodes, question: Question, ends: np.ndarray) -> bool:
-    """Tell whether betting gave the whole range because the log refutes its probabilities."""
-    whole = episodes.capacity > 0 and (ends == question.limits).all()
-    return bool(whole and refuted(episodes, question.policy))
+def _is_void(episodes: Episodes, questions: parts.Questions) -> bool:
+    """Tell whether the log refutes its probabilities, so that betting gained nothing."""
+    return episodes.capacity > 0 and any(refuted(episodes, x.policy) for x in questions)
 
 
-def _notes(question: Question, names: dict, width: float) -> tuple[str, ...]:
+def _notes(question: Question, names: dict, width: float, in_order: bool) -> tuple[str, ...]:
     low, high = question.limits + 0.0  # Adding 0 drops the sign of -0.
     length = f" of up to {question.horizon} steps" if question.horizon else ""
     assumed = [
@@ -173,7 +204,11 @@ def _notes(question: Question, names: dict, width: float) -> tuple[str, ...]:
         f"every return{length} from any step lies in [{low:.6g}, {high:.6g}]",
     ]
     notes = [f"The certified interval assumes that {', '.join(assumed[:-1])}, and {assumed[-1]}."]
-    if len(names) > 1:
+    if in_order:
+        notes.append(
+            "It also assumes that each episode ended before the next one in the log began."
+        )
+    elif len(names) > 1:
         notes.append(
             "It also assumes a fixed number of independent episodes. If the logger adapted, or "
             "outcomes decided when logging stopped, set independent to false."
