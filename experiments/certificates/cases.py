@@ -27,7 +27,7 @@ class Case:
         shows_last: Whether the last step of a cut episode shows its next state.
         in_order: False to sort each log by its episodes' returns.
         logged: The chance of action 0 that the log states, if that is not the true one.
-        seeded: Whether the first rewards are uniform, and drawn with the very key that the certificate gets.
+        seeded: Whether the first rewards are uniform draws from the certificate's own key.
     """
 
     table: Table

@@ -186,8 +186,8 @@ def coin(n):
 
 
 def test_the_width_tends_to_its_constant():
-    counts = [coin(round(10**10 * x)) for x in batches.SHARES]
+    counts = [coin(round(10**8 * x)) for x in batches.SHARES]
     ends = jo.certificates.joint(counts, FIRST, 1, return_range=(0, 1), sizes=batches.SHARES)
-    expected = 0.5 * np.sqrt(2 * np.log(2 / (0.7 * 0.05)) / (10**10 * (1 - batches.SHARES[0])))
+    expected = 0.5 * np.sqrt(2 * np.log(2 / (0.7 * 0.05)) / (10**8 * (1 - batches.SHARES[0])))
     assert 1 <= (0.5 - ends[0]) / expected < 1.01
     assert 1 <= (ends[1] - 0.5) / expected < 1.01

@@ -106,7 +106,6 @@ def test_the_step_in_the_state_keeps_the_value(horizon):
     log, (asked,) = batches.unrolled(one_log(case), [question(case.policy, 0.5, (-1, 1), horizon)])
     atoms = outcomes.both_sides(jo.count(log), asked, None)
     ends = asked.interval(np.array([plug_in(atoms, side) for side in (0, 1)]))
-    # Steps beyond the horizon are those of other states at the same step, which changes nothing.
     np.testing.assert_allclose(ends, case.truth, atol=1e-12)
     assert asked.num_pairs == 3 * horizon
 
