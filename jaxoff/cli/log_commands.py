@@ -41,6 +41,11 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
         "or for pieces of one path",
         {"action": argparse.BooleanOptionalAction, "default": True},
     ),
+    "in-order": (
+        "for the certificate: the rows are in time order and episodes do not overlap; it then "
+        "holds for any logger, and is narrower than with --no-independent",
+        {"action": "store_true"},
+    ),
     "columns": (
         "the log's own column names, as in episode=patient state=x,y. The state may have "
         "parts such as bin(age,40,60), quantiles(age,4), previous(action) and step()",
@@ -114,7 +119,7 @@ def add_improve_arguments(parser: argparse.ArgumentParser) -> None:
         help="a table of states and actions; in its states, no other action is taken")  # fmt: skip
     add("--seed", type=int, default=0, help="draws the splits (default: %(default)s)")
     add("--deterministic", action="store_true", help="propose one action for each state")
-    add_shared(parser, without=("follow-logged",))
+    add_shared(parser, without=("follow-logged", "in-order"))
 
 
 def run_improve(args: argparse.Namespace) -> "jo.Improvement":
@@ -140,7 +145,7 @@ def add_plan_arguments(parser: argparse.ArgumentParser) -> None:
         help="the most return that a new episode may earn less than the policy's")  # fmt: skip
     add("--behavior", metavar="FILE", help="the present logging policy (default: estimated)")
     add("--csv", metavar="FILE", help="also write the planned behavior to this policy table")
-    add_shared(parser, without=("independent", "confounding", "features"))
+    add_shared(parser, without=("independent", "in-order", "confounding", "features"))
 
 
 def run_plan(args: argparse.Namespace) -> "jo.Plan":

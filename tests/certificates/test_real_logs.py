@@ -218,3 +218,41 @@ def test_late_episodes_are_not_taken_for_starts(begins):
 @pytest.mark.parametrize("begins", [[0] * 4, [1] * 4, [2020] * 4, [0, 3, 6, 9], [50, 11, 20, 23]])
 def test_a_common_first_step_or_one_counter_shows_every_start(begins):
     assert starts(begins) == 4
+
+
+def two_arms(size):
+    """Return a click log in which "call" succeeds with a chance of 0.7, and "mail" of 0.3."""
+    random = np.random.default_rng(0)
+    calls = random.random(size) < 0.5
+    return {
+        "episode": np.arange(size), "state": ["new"] * size,
+        "action": np.where(calls, "call", "mail"),
+        "reward": 1.0 * (random.random(size) < 0.3 + 0.4 * calls),
+    }  # fmt: skip
+
+
+@pytest.mark.slow
+def test_compare_and_improve_show_the_certified_difference():
+    log, known = two_arms(4000), {"ends": "terminated", **UNIT}
+    policies = {"mail": {"new": "mail"}, "call": {"new": "call"}}
+    paired = jo.compare(log, policies, baseline="mail", **known)
+    assert list(paired.certified) == ["call"]
+    assert 0.25 < paired.certified["call"][0] < 0.4 < paired.certified["call"][1] < 0.55
+    assert "certified" in paired.sections()[1].table[0]
+    assert [x["policy"] for x in paired.rows() if x["quantity"] == "certified_difference"] == [
+        "call"
+    ]
+
+    gains = jo.compare(log, policies, **known).certified
+    assert (
+        gains["mail"][0] < -0.2 < gains["mail"][1] < 0 < gains["call"][0] < 0.2 < gains["call"][1]
+    )
+    adaptive = jo.compare(log, policies, in_order=True, **known)
+    assert not adaptive.certified
+    assert "No certified difference" in adaptive["call"].notes[-1]
+    assert adaptive["call"].certified[0] < 0.7 < adaptive["call"].certified[1]
+
+    better = jo.improve(log, **known)
+    assert 0 < better.certified_gain[0] < 0.2 < better.certified_gain[1]
+    assert "certify a gain" in str(better)
+    assert jo.improve(log, ends="terminated").certified_gain is None

@@ -41,6 +41,7 @@ def evaluate(
     confounding: float | None = None,
     curve: int = 0,
     independent: bool = True,
+    in_order: bool = False,
     bootstrap: int = 0,
     seed: int = 0,
     columns: Columns | None = None,
@@ -83,6 +84,8 @@ def evaluate(
         curve: Also give the value at this many horizons up to `horizon`. True means 20.
         independent: For the certificate: False if the logger adapted, if outcomes decided when
             logging stopped, or for pieces of one long path, which need `initial` too.
+        in_order: For the certificate: the rows are in time order, and episodes do not overlap. It
+            then holds wherever `independent=False` would, and on a large log is narrower.
         bootstrap: Resample the episodes or clusters this many times, instead of the delta method.
         seed: For the bootstrap and the certificate.
         columns: The log's own column names, by role.
@@ -108,7 +111,7 @@ def evaluate(
         features=features, horizon=horizon, reward=reward, initial=initial,
         follow_logged=follow_logged,
         estimator=estimator, unseen=unseen, confounding=confounding, curve=curve,
-        independent=independent, bootstrap=bootstrap, seed=seed,
+        independent=independent, in_order=in_order, bootstrap=bootstrap, seed=seed,
         columns=columns, ends=ends, missing=missing, decimal=decimal, encoding=encoding,
     )  # fmt: skip
     [report] = _evaluated(log, {"policy": policy}, options, alone=policy is None)[0].values()
@@ -147,7 +150,7 @@ def compare(
     if unknown := set(options) - known:
         raise TypeError(f"compare has no option {unknown.pop()!r}")
     given = Options(discount, confidence, reward_range, return_range, **options)
-    reports, assessment = _evaluated(log, policies, given)
+    reports, assessment, certified = _evaluated(log, policies, given, baseline=baseline)
 
     def difference(name: str, other: str) -> Quantity:
         return Quantity.of(assessment.interval(name, other))
@@ -161,6 +164,7 @@ def compare(
         baseline=baseline,
         differences={name: Quantity.of(x.answer()) for name, x in gains.items()},
         weighted_differences={name: _weighted(x) for name, x in gains.items()},
+        certified=certified,
         confounded={
             k: ends for k, x in gains.items() if (ends := findings.confounded(assessment, x))
         },
@@ -179,13 +183,21 @@ def _weighted(gain: Question) -> dict[str, Quantity]:
 
 
 def _evaluated(
-    source: Any, supplied: Mapping[str, Any], options: Options, *, alone: bool = False
-) -> tuple[dict[str, Report], Judged]:
-    """Report on each policy, or with `alone` on the logged behavior, which must be the only one."""
+    source: Any,
+    supplied: Mapping[str, Any],
+    options: Options,
+    *,
+    alone: bool = False,
+    baseline: str | None = None,
+) -> tuple[dict[str, Report], Judged, dict[str, tuple[float, float]]]:
+    """Report on each policy, or with `alone` on the logged behavior, which must be the only one.
+
+    The last result is the certified differences from a baseline.
+    """
     options = options.checked()
     if (log := options.with_features(source)) is not None:
         judged = linear.assess(log, {} if alone else supplied, options)
-        return {x: linear.report(judged, x) for x in ([LOGGED] if alone else supplied)}, judged
+        return {x: linear.report(judged, x) for x in ([LOGGED] if alone else supplied)}, judged, {}
     inputs, settings = options.read(source, list(supplied.values()))
     log, policies = inputs.log, dict(zip(supplied, inputs.policies, strict=True))
     tables = {name: policy.probabilities for name, policy in policies.items()}
@@ -199,16 +211,28 @@ def _evaluated(
     for name, report in reports.items():  # Only a user's policy can have a misspelled label.
         slips = notes.on_labels(assessment, assessment.fit(name))
         reports[name] = dataclasses.replace(report, notes=(*slips, *report.notes))
-    return reports, assessment
+    proved = {name: x for name, x in policies.items() if baseline and reports[name].certified}
+    less, differences = proved.get(baseline or LOGGED, LOGGED), {}
+    for name in [x for x in proved if x != baseline and baseline in (*proved, LOGGED)]:
+        found = _certified(log, proved[name], settings, options, less)
+        reports[name] = dataclasses.replace(reports[name], notes=reports[name].notes + found.notes)
+        if found.interval:
+            differences[name] = found.interval
+    return reports, assessment, differences
 
 
-def _certified(log: Log, policy: Policy, settings: Settings, options: Options) -> Certificate:
+def _certified(
+    log: Log, policy: Policy, settings: Settings, options: Options, less: Policy | str | None = None
+) -> Certificate:
     if policy.share == 0:
         check_ranges(log.episodes, settings, log.name_step)
         asked = settings.reward_range is not None or settings.return_range is not None
         return Certificate(None, (_AS_LOGGED,) * asked, {})
+    other = less if isinstance(less, Policy) else None
     return certify(
-        log.episodes, log.counts, policy.probabilities, settings, num_pairs=policy.num_pairs,
-        confidence=options.confidence, independent=options.independent, seed=options.seed,
+        log.episodes, log.counts, policy.probabilities, settings,
+        num_pairs=max(policy.num_pairs, (other or policy).num_pairs),
+        baseline=other.probabilities if other else less, confidence=options.confidence,
+        independent=options.independent, in_order=options.in_order, seed=options.seed,
         place=log.name_step,
     )  # fmt: skip

@@ -19,6 +19,7 @@ class Comparison(Result):
         differences: Each other policy's value less the baseline's, paired on the same data.
         weighted_differences: With logged probabilities, each of those by "per_decision" and
             "doubly_robust" weighting.
+        certified: With a stated range, each difference's certified interval, where there is one.
         confounded: With `confounding`, each difference's interval under it.
         difference: Takes two names, either of which may be "logged", to the first less the second.
         discount: The discount, which is 0 for a one-step problem.
@@ -28,6 +29,7 @@ class Comparison(Result):
     baseline: str
     differences: Mapping[str, Quantity]
     weighted_differences: Mapping[str, Mapping[str, Quantity]]
+    certified: Mapping[str, tuple[float, float]]
     confounded: Mapping[str, tuple[float, float]]
     difference: Callable[[str, str], Quantity] = dataclasses.field(repr=False)
     discount: float
@@ -44,8 +46,9 @@ class Comparison(Result):
             records |= {
                 f"{k}_difference": y.record() for k, y in self.weighted_differences[name].items()
             }
-            if ends := self.confounded.get(name):
-                records["confounded_difference"] = {"lower": ends[0], "upper": ends[1]}
+            for kind in "certified", "confounded":
+                if ends := getattr(self, kind).get(name):
+                    records[f"{kind}_difference"] = {"lower": ends[0], "upper": ends[1]}
             rows += [blank | {"policy": name, "quantity": k, **y} for k, y in records.items()]
         return rows
 
@@ -62,7 +65,11 @@ class Comparison(Result):
                     row[column] = span(ends, x.stderr) if (ends := getattr(x, column)) else ""
         gains = [
             {"policy": quoted(name), **x.cells()}
-            | ({"confounded": span(self.confounded[name], x.stderr)} if self.confounded else {})
+            | {
+                kind: span(found[name], x.stderr) if name in found else ""
+                for kind in ("certified", "confounded")
+                if (found := getattr(self, kind))
+            }
             for name, x in self.differences.items()
         ]
         weighted = [

@@ -136,6 +136,7 @@ def improve(
     advice, whole = advised(log, place, settings, options, search)
     policy, scoring = advice.target.probabilities[: len(log.states)], _subset(log, held, place)
     report = _report(whole, scoring, settings)
+    gain = report.certified and _certified(scoring, policy, settings, options, LOGGED).interval
     return Improvement(
         recommended=bool(advice.recommended) and (report.confounded_gain or (1,))[0] > 0,
         policy=narrowing.unmerged(policy, log),
@@ -145,6 +146,7 @@ def improve(
         num_fitted=int((~held).sum()),
         held_out=scoring.whole or scoring,
         discount=settings.discount,
+        certified_gain=gain,
     )
 
 
@@ -185,12 +187,18 @@ def _report(whole: Assessment, held: Log, settings: Settings) -> Report:
         targets[0].probabilities[: len(held.states)],
     )
     if options.independent and not one_path(whole.log.episodes, options.independent):
-        certificate = certify(
-            held.episodes, held.counts, policy, settings, confidence=options.confidence,
-            num_pairs=max(int(np.count_nonzero(policy)), 1), seed=options.seed,
-        )  # fmt: skip
+        certificate = _certified(held, policy, settings, options)
     tested = Assessment(held, data, whole.names, verdict, options)
     return findings.reports(tested, {NAME: certificate}, gains=whole)[NAME]
+
+
+def _certified(
+    held: Log, policy: np.ndarray, settings: Settings, options: Options, baseline: str | None = None
+) -> Certificate:
+    return certify(
+        held.episodes, held.counts, policy, settings, confidence=options.confidence,
+        num_pairs=max(int(np.count_nonzero(policy)), 1), baseline=baseline, seed=options.seed,
+    )  # fmt: skip
 
 
 def _subset(log: Log, chosen: Bool[np.ndarray, " N"], place: Int[np.ndarray, " N"]) -> Log:

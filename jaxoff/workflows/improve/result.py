@@ -42,6 +42,8 @@ class Improvement(PolicyTable):
         num_fitted: The episodes that the policy was fitted to.
         held_out: The other episodes, as a log that `jo.evaluate` takes.
         discount: The discount, which is 0 for a one-step problem.
+        certified_gain: The certified interval of the gain, from the held-out episodes, if the
+            report has a certified value and there is no `initial`.
     """
 
     recommended: bool
@@ -52,6 +54,7 @@ class Improvement(PolicyTable):
     num_fitted: int
     held_out: Log = dataclasses.field(repr=False)
     discount: float
+    certified_gain: tuple[float, float] | None = None
     _TEST: ClassVar[str] = "cross-validation"
 
     def rows(self) -> list[dict[str, Any]]:
@@ -96,7 +99,11 @@ class Improvement(PolicyTable):
             for x in report.sections()
             if x.heading != report.verdict
         ]
-        verdict = " ".join(filter(None, [self._verdict(), report.verdict]))
+        ends = self.certified_gain
+        proved = (
+            ends and f"The held-out episodes certify a gain within {span(ends, report.stderr)}."
+        )
+        verdict = " ".join(filter(None, [self._verdict(), proved or None, report.verdict]))
         return [Section(verdict), self._proposal(), *rest]
 
     def _proposal(self) -> Section:

@@ -89,28 +89,24 @@ def certify(
     policies = [policy] if baseline is None or gain else [policy, baseline]
     questions = _questions(episodes, policies, settings, confidence, num_pairs)
     episodes_in_range(episodes, questions[0], place)
-    if (
-        reason := lacking
-        if _unbounded(settings)
-        else _obstacle(episodes, settings, independent, gain)
-    ):
-        return _refused(reason)
+    obstacle = lacking if _unbounded(settings) else _obstacle(episodes, settings, independent, gain)
+    if obstacle:
+        return _refused(obstacle, baseline)
     with workflow_settings():
         if in_order:
-            found = jax.device_get(parts.ordered_parts(episodes, questions, parts.Effort())[0])
+            found = parts.ordered_parts(episodes, questions, parts.Effort())[0]
         elif gain or (independent and episodes.num_episodes > 1):
             found = _independent_parts(episodes, questions, gain, seed)
         else:
-            found = jax.device_get(parts.pairwise_part(counts, questions, parts.Effort()))
+            found = parts.pairwise_part(counts, questions, parts.Effort())
         void = "betting" in found and _is_void(episodes, questions)
-    named = {
-        k: (float(x[0]), float(x[1])) for k, x in found.items() if not (void and k == "betting")
-    }
-    lower, upper = map(float, parts.intersect({k: found[k] for k in named}, np.True_))
+    found = {name: np.asarray(x) for name, x in found.items() if not (void and name == "betting")}
+    lower, upper = map(float, parts.intersect(found, np.True_))
+    named = {name: (float(ends[0]), float(ends[1])) for name, ends in found.items()}
     if not lower <= upper:
-        return _refused(_CONTRADICTION)._replace(parts=named)
-    notes = _notes(questions[0], named, upper - lower, in_order) if baseline is None else ()
-    return Certificate((lower, upper), (*notes, *[_REFUTED] * void), named)
+        return _refused(_CONTRADICTION, baseline)._replace(parts=named)
+    notes = (*_notes(questions[0], named, upper - lower, in_order), *[_REFUTED] * void)
+    return Certificate((lower, upper), notes if baseline is None else (), named)
 
 
 def check_ranges(episodes: Episodes, settings: Settings, place: Place) -> None:
@@ -155,8 +151,9 @@ def _obstacle(episodes: Episodes, settings: Settings, independent: bool, gain: b
     return OTHER_STARTS if gain and settings.initial is not None else None
 
 
-def _refused(reason: str) -> Certificate:
-    return Certificate(None, (f"No certified interval: {reason}.",), {})
+def _refused(reason: str, baseline: ArrayLike = None) -> Certificate:
+    what = "interval" if baseline is None else "difference"
+    return Certificate(None, (f"No certified {what}: {reason}.",), {})
 
 
 def one_path(episodes: Episodes, independent: bool) -> bool:
@@ -178,12 +175,12 @@ def _in_float64(x: ArrayLike) -> np.ndarray:
 
 def _independent_parts(
     episodes: Episodes, questions: parts.Questions, gain: bool, seed: int
-) -> dict[str, np.ndarray]:
+) -> parts.Parts:
     key = jax.random.key(checks.whole_number("seed", seed, 0))
     # Returns tell the value from the log's own starts, which a given start law need not match.
     bets = episodes.behavior_probability is not None and questions[0].initial is None
     run = parts.gain_parts if gain else parts.all_parts
-    return jax.device_get(run(key, episodes, questions, bets, False, parts.Effort())[0])
+    return run(key, episodes, questions, bets, False, parts.Effort())[0]
 
 
 def _is_void(episodes: Episodes, questions: parts.Questions) -> bool:
@@ -211,7 +208,7 @@ def _notes(question: Question, names: dict, width: float, in_order: bool) -> tup
     elif len(names) > 1:
         notes.append(
             "It also assumes a fixed number of independent episodes. If the logger adapted, or "
-            "outcomes decided when logging stopped, set independent to false."
+            "outcomes decided when logging stopped, set in_order, or independent to false."
         )
     if width >= 0.99 * (high - low) > 0:
         notes.append("It tells nothing here: the pairs that the policy uses have too little data.")

@@ -41,6 +41,7 @@ class Options:
     confounding: float | None = None
     curve: int = 0
     independent: bool = True
+    in_order: bool = False
     bootstrap: int = 0
     seed: int = 0
     columns: Columns | None = None
