@@ -11,7 +11,7 @@ from experiments.certificates.cases import ACTIONS, CASES, STATES, Case, keys, s
 from jaxoff.certificates import parts
 from jaxoff.certificates.question import Question, ask
 
-LEVELS, NUM_DATASETS, CHUNK = (0.5, 0.9, 0.95), 2000, 100
+LEVELS, NUM_DATASETS, CHUNK = (0.5, 0.9, 0.95), 1000, 100
 _EFFORT = parts.Effort(capacity=3 * STATES * ACTIONS)
 
 

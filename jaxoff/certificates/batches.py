@@ -9,10 +9,9 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxoff.certificates.question import Question
-from jaxoff.data.counts import Counts, Tally, merge
+from jaxoff.data.counts import Counts, Tally, merge_cells
 from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes, pairs
-from jaxoff.data.layout import lay_out
 from jaxoff.runtime import Array, cast, concrete, fetched, lookup, namespace, scatter
 
 # The share of the data before each batch but the first. Batches start small, since early bets know
@@ -21,7 +20,7 @@ CUTS = 1 / (1 + np.exp(-np.linspace(-4.5, 7, 31)))
 SHARES = np.diff(CUTS, prepend=0, append=1)
 # A log in time order is bet on as if it had the largest of these numbers of steps that it reaches.
 LENGTHS = np.ceil(2 ** (np.arange(62) / 2)).astype(np.int32)
-_MOST_UNROLLED = 2**22  # The most pairs that a model may have with the step in its state.
+_MOST_UNROLLED = 2**22  # The most that the pairs times the squared horizon may be, to bound time.
 
 
 class Schedule(NamedTuple):
@@ -87,21 +86,14 @@ def of_counts(
     parts: Sequence[Counts], shares: Float[Array, " B"], capacity: int | None
 ) -> tuple[Counts, Batches]:
     """Merge the batches' counts, and make a group of each of their bins."""
-    whole = merge(*parts, capacity=capacity)
+    whole, cell = merge_cells(tuple(parts), capacity)
     xp, layout = namespace(whole), whole.layout
 
     def joined(*arrays: Array) -> Array:
         return xp.concatenate([x.ravel() for x in arrays])
 
-    # This is the layout of `merge`, which does not return each outcome's cell.
-    outcomes = [(x.cell_pair, x.next_state, x.terminated) for x in (c.layout for c in parts)]
-    pair, next_state, terminated = map(joined, *outcomes)
-    counted = joined(*(x.cells.count for x in parts)) > 0
-    pair = xp.where(counted, pair, layout.available.size)
-    cell = lay_out(pair, next_state, terminated, layout.available, capacity)[1]
-
     others = layout.next_state.size + np.arange(layout.available.size + whole.num_states)
-    bins = joined(xp.where(counted, cell, others[-1] + 1), *[others] * len(parts))
+    bins = joined(xp.where(cell < others[0], cell, others[-1] + 1), *[others] * len(parts))
     sizes = [x.cells.count.size for x in parts] + [len(others)] * len(parts)
     batch = np.repeat(np.tile(np.arange(len(parts)), 2), sizes)
     later = [y for x in parts for y in (x.censored, starts_of(x))]
@@ -117,7 +109,7 @@ def starts_of(counts: Counts) -> Tally:
 def unrolled(
     episodes: Episodes, questions: Sequence[Question]
 ) -> tuple[Episodes, tuple[Question, ...]] | None:
-    """Remove a horizon by putting the step into the state, unless that makes too many pairs.
+    """Remove a horizon by putting the step into the state, unless that takes too much work.
 
     A longer episode starts again at step 0 whenever it reaches the horizon.
     """
@@ -126,7 +118,7 @@ def unrolled(
     xp, states = namespace(episodes, questions), episodes.num_states
     longest = int(episodes.lengths.max(initial=0)) if concrete(episodes) else episodes.capacity
     layers = min(horizon, longest + 1)
-    if layers * episodes.available.size > _MOST_UNROLLED:
+    if layers**2 * episodes.available.size > _MOST_UNROLLED:
         return None
     step = xp.where(episodes.mask, episodes.step, 0) % layers
     last = episodes.mask & (step == layers - 1)

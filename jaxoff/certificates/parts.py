@@ -25,6 +25,7 @@ from jaxoff.importance.weights import Weights
 from jaxoff.runtime import Array, cast, concrete, fetched, kernel, namespace
 
 MAX_ITERATIONS = 10_000
+_MOST_OUTCOMES = 2**20  # Each is stored once for every batch, so more would take gigabytes.
 Parts = dict[str, Float[Array, " 2"]]
 Questions = tuple[Question, ...]
 
@@ -53,9 +54,11 @@ def joint_parts(
     counts: Counts, dealt: Batches, questions: Questions, effort: Effort, plans: int = 1
 ) -> Parts:
     """Run the pairwise and the joint certificate, whose bets are one of so many possible plans."""
-    whole, split = compacted(
-        *(_atoms(counts, questions, effort.capacity, x) for x in (None, dealt))
-    )
+    atoms = _atoms(counts, questions, effort.capacity)
+    if len(atoms.pair) > _MOST_OUTCOMES:
+        found = pairwise_part(counts, _with(questions, joint_bound.BOX_SHARE), effort)
+        return found | {"joint": found["pairwise"]}
+    whole, split = compacted(atoms, _atoms(counts, questions, effort.capacity, dealt))
     question, states = _asked(questions), joint_bound.contrasted(whole)
     shares, risk = cast(dealt.shares, question.risk.dtype), question.risk / plans
     return _joint(whole, split, shares, states, question, risk, effort.max_iterations)

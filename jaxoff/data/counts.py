@@ -171,6 +171,13 @@ def merge(*counts: Counts, capacity: int | None = None) -> Counts:
     >>> int(jo.merge(*parts).starts.sum())
     30
     """
+    return merge_cells(counts, capacity)[0]
+
+
+def merge_cells(
+    counts: tuple[Counts, ...], capacity: int | None
+) -> tuple[Counts, Int[Array, " C"]]:
+    """Also return the flat cell that each of the parts' cells went to, or R * K if it was empty."""
     _check(counts)
     xp = namespace(counts)
     if xp is np:
@@ -189,7 +196,7 @@ def merge(*counts: Counts, capacity: int | None = None) -> Counts:
     valid = fits & _within_width(counts, cells.count.dtype)
     for part in counts:
         valid &= checks.require(part.valid, "these counts are invalid, and cannot be merged")
-    return Counts(
+    merged = Counts(
         layout,
         cells.gathered(cell, layout.next_state.shape),
         functools.reduce(added, (part.stopped for part in counts)),
@@ -197,6 +204,7 @@ def merge(*counts: Counts, capacity: int | None = None) -> Counts:
         sum(part.starts for part in counts),
         valid,
     )
+    return merged, cell
 
 
 @promoting

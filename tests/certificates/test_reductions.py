@@ -142,3 +142,16 @@ def test_a_log_in_time_order_pays_for_every_length(x64):
     expected = np.sqrt(np.log(62 * 2 / 0.035) / np.log(2 / 0.035))
     assert np.ptp(found["joint"]) / np.ptp(fixed["joint"]) == pytest.approx(expected, rel=0.05)
     assert found["pairwise"][0] < found["joint"][0] < CASE.truth < found["joint"][1]
+
+
+def test_a_model_too_large_for_the_joint_part_leaves_its_risk_unused(monkeypatch):
+    timed = dataclasses.replace(CASE, horizon=3)
+    usual = certified(one_log()).parts
+    monkeypatch.setattr(parts, "_MOST_OUTCOMES", 1)
+    monkeypatch.setattr(batches, "_MOST_UNROLLED", 1)
+    found = certified(one_log()).parts
+    assert found["joint"] == found["pairwise"] == pytest.approx(usual["pairwise"], abs=1e-12)
+    found = certified(one_log(), timed).parts
+    assert "joint" not in found
+    alone = certified(one_log(), timed, independent=False, confidence=1 - 0.05 / 4).interval
+    assert found["pairwise"] == pytest.approx(alone, abs=1e-12)
