@@ -23,7 +23,7 @@ from jaxoff.runtime import Array, divide, lookup
 MOST_STATES = 128  # The most states that get bets of their own.
 _MOST_WORK = 2**20  # With them, the most that the states times the outcomes may be.
 _RATES = 2.0 ** np.arange(-6, 0.1, 0.25)
-_MOST_SWEEPS = 1000
+_MOST_SWEEPS, _TOLERANCE = 1000, 0.01
 _MOST_LOSS = 0.95  # The share of its wealth that a bet expects to lose at the worst possible step.
 _LEAK = (
     0.1  # So many terminating steps are added to each pair, so that no flow circulates for ever.
@@ -129,11 +129,14 @@ def _advance(
     seen = atoms.per_pair(old.moments[0])
     moments = divide(old.moments, atoms.per_atom(seen)[None])
     model = _Estimate(atoms, moments, seen, (seen + 1) * divide(left, done))
-    sweeps = jnp.minimum(8 + old.occupancy[:, 0].sum(), _MOST_SWEEPS).astype(np.int32)
     route, visited = _router(model, dense=len(bets.owner) > 2), atoms.mixed(seen) > 0
     is_open = ((bets.owner < 0) | lookup(visited, bets.owner.clip(min=0))) & (done > 0)
     source = bets.source * is_open[None]
-    occupancy = _repeat(lambda x: source + route(atoms.demand(x)), old.occupancy, sweeps)
+    # The first bet alone decides how long to iterate, since it is always run.
+    occupancy = _settled(
+        lambda x: source + route(atoms.demand(x)), old.occupancy, lambda x: x[:, 0].sum()
+    )
+    sweeps = jnp.minimum(8 + occupancy[:, 0].sum(), _MOST_SWEEPS).astype(np.int32)
     use = atoms.demand(occupancy) * (seen > 0)[:, None]
     values = _foreseen(model, old.values, sweeps)
     outlook, middle = _outlook(model, values, use[:, 0], visited)
@@ -147,8 +150,8 @@ def _advance(
         return jnp.clip(owed / (model.coming[:, None] + 1), outlook.least, outlook.most)
 
     certain, flow = rate[None] * source + old.arrived, (rate - old.rate)[None] * occupancy
-    flow = _repeat(
-        lambda x: certain + route(model.coming[:, None] * slopes(x)), old.flow + flow, sweeps
+    flow = jax.lax.fori_loop(
+        0, sweeps, lambda _, x: certain + route(model.coming[:, None] * slopes(x)), old.flow + flow
     )
     slope = slopes(flow)
     stake = slope / (1 - slope * outlook.centre)
@@ -160,8 +163,14 @@ def _advance(
     return _Ledger(moments, values, occupancy, rate, flow, arrived, supplied), stake
 
 
-def _repeat(step: Callable[[Array], Array], start: Array, times: Array) -> Array:
-    return jax.lax.fori_loop(0, times, lambda _, x: step(x), start)
+def _settled(step: Callable[[Array], Array], start: Array, size: Callable[[Array], Array]) -> Array:
+    """Repeat a step until the `size` of its change is small."""
+
+    def advance(carry: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        new = step(carry[0])
+        return new, size(abs(new - carry[0])) > _TOLERANCE, carry[2] + 1
+
+    return jax.lax.while_loop(lambda x: x[1] & (x[2] < _MOST_SWEEPS), advance, (start, True, 0))[0]
 
 
 def _router(model: _Estimate, dense: bool) -> Callable[[Array], Array]:
@@ -189,7 +198,7 @@ def _foreseen(model: _Estimate, values: Float[Array, "3 S"], sweeps: Array) -> F
     def backup(gaps: Array, shift: Array) -> Array:
         return model.atoms.mixed((model.mean(gaps) + shift).clip(0, 1))
 
-    return _repeat(lambda x: jax.vmap(backup)(x, shifts), values, sweeps)
+    return _settled(lambda x: jax.vmap(backup)(x, shifts), values, lambda x: sweeps * x.max())
 
 
 def _outlook(
