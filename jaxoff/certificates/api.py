@@ -227,13 +227,15 @@ def difference(
     confidence: ArrayLike = 0.95,
     horizon: int | None = None,
     initial: ArrayLike = None,
+    num_pairs: ArrayLike = None,
     capacity: int | None = None,
 ) -> LowerUpper:
     """Certify a policy's value less a baseline policy's, from independent episodes.
 
     The more often the two act alike, the narrower the interval. A `baseline` of None stands for
     the logged behavior, whose value is the mean return from the log's own starts. The range must
-    hold for the baseline too. The options are those of `intersection`.
+    hold for the baseline too, and `num_pairs` is the larger of their numbers. The other options
+    are those of `intersection`.
 
     >>> mdp = jo.envs.figure_one(0.5, discount=0.9)
     >>> episodes = jo.sample_episodes(jax.random.key(0), mdp, [0, 0], 1000)
@@ -247,8 +249,9 @@ def difference(
     if baseline is None and initial is not None:
         raise ValueError("no certificate applies: " + OTHER_STARTS)
     available, dtype = _read_episodes(episodes)
+    known = discount, reward_range, return_range, confidence, horizon, initial, num_pairs
     questions = tuple(
-        ask(available, dtype, x, discount, reward_range, return_range, confidence, horizon, initial)
+        ask(available, dtype, x, *known)
         for x in ((policy,) if baseline is None else (policy, baseline))
     )
     valid = episodes_in_range(episodes, questions[0]) & (questions[-1].discount >= 0)

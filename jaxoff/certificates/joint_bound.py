@@ -11,7 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 
 from jaxoff.certificates.outcomes import Atoms
 from jaxoff.certificates.pairwise_bound import Box, KLSet, backed_up
@@ -27,12 +27,16 @@ _PROGRESS = 0.98  # The turns end when one keeps more than this share of the wid
 
 
 class Evidence(NamedTuple):
-    """The events from which everything follows: these sets hold, and no bet passes its limit."""
+    """The events from which everything follows: these sets hold, and no bet passes its limit.
+
+    That is sure only for the states that the target can reach, such as those `reached` in the log.
+    """
 
     sets: KLSet
     bets: Bets
     rate: Float[Array, " Q"]
     wealth: Wealth
+    reached: Bool[Array, " S"]
 
 
 def contrasted(atoms: Atoms) -> Int[Array, " M"]:
@@ -64,18 +68,35 @@ def joint_gaps(
 ) -> Float[Array, " 2"]:
     """Bound v from below on both sides. It fails if the sets do, or if a bet passes its limit."""
     plan = choose_stakes(batches, shares, bets)
-    box = box._replace(states=jnp.maximum(box.states, least_possible(batches)))
+    reached = reachable(sets.atoms)
+    box = box._replace(states=jnp.maximum(box.states, least_possible(batches, reached)))
     wealth = expand(batches, plan.stakes, plan.guess, ends(box.states))
-    return tightened(Evidence(sets, bets, plan.rate, wealth), box)
+    return tightened(Evidence(sets, bets, plan.rate, wealth, reached), box)
 
 
-def least_possible(batches: Atoms) -> Float[Array, "2 S"]:
-    """Bound each state's gap on both sides by what keeps every y that leads to it in [0, 1]."""
+def reachable(atoms: Atoms) -> Bool[Array, " S"]:
+    """Mark the states that the target reaches by outcomes in the log."""
+    onward = (atoms.count[0] > 0) & (atoms.carry > 0)
+
+    def widen(carry: tuple[Array, Array]) -> tuple[Array, Array]:
+        flow = (onward & _leaving(atoms, carry[0])).astype(atoms.carry.dtype)
+        reached = carry[0] | (atoms.arrivals(flow) > 0)
+        return reached, (reached != carry[0]).any()
+
+    return jax.lax.while_loop(lambda x: x[1], widen, (atoms.initial > 0, True))[0]
+
+
+def _leaving(atoms: Atoms, states: Bool[Array, " S"]) -> Bool[Array, " E"]:
+    return atoms.per_atom(atoms.demand(states[:, None].astype(atoms.carry.dtype))[:, 0]) > 0
+
+
+def least_possible(batches: Atoms, reached: Bool[Array, " S"]) -> Float[Array, "2 S"]:
+    """Bound the gaps on both sides by what keeps the y of each reached state's step in [0, 1]."""
+    counted = (batches.count > 0) & (_leaving(batches, reached) & (batches.carry > 0))[None, None]
     carry, eps = batches.carry[None, None], jnp.finfo(batches.carry.dtype).eps
 
     def least(base: Array) -> Array:
-        needed = divide(-base - 16 * eps, carry) * ((batches.count > 0) & (carry > 0))
-        return needed.max(axis=0)
+        return jnp.where(counted, divide(-base - 16 * eps, carry), 0).max(axis=0)
 
     needed = jnp.maximum(least(batches.base), least(1 - carry - batches.base)[::-1])
     nothing = jnp.zeros((len(batches.policy), 2), needed.dtype)
@@ -127,7 +148,7 @@ def _within(evidence: Evidence, box: Box, contrasts: Array) -> tuple[Box, Float[
 
     start = box, contrasts, jnp.full_like(box.pairs, 0.5)
     box, contrasts, _ = jax.lax.fori_loop(0, _ROUNDS, tighten, start)
-    empty = (box.start.sum() > 1) | (box.states.sum(axis=0) > 1).any()
+    empty = (box.start.sum() > 1) | ((box.states.sum(axis=0) > 1) & evidence.reached).any()
     return jax.tree.map(lambda x: jnp.where(empty, 1, x), (box, contrasts))
 
 

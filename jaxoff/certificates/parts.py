@@ -25,6 +25,7 @@ from jaxoff.importance.weights import Weights
 from jaxoff.runtime import Array, cast, concrete, fetched, kernel, namespace
 
 MAX_ITERATIONS = 10_000
+LEAST_PAIRWISE_SHARE = 0.1  # No rule below gives the pairwise part less of the risk.
 _MOST_OUTCOMES = 2**20  # Each is stored once for every batch, so more would take gigabytes.
 Parts = dict[str, Float[Array, " 2"]]
 Questions = tuple[Question, ...]
@@ -146,9 +147,11 @@ def _model_parts(
     questions = _with(questions, 0.5)
     parts = pairwise_part(counts, questions, effort)
     if timed := batches.unrolled(episodes, questions):
-        room = effort.capacity and min(effort.capacity * horizon, max(episodes.capacity, 1))
-        found, _ = _model_parts(timed[0], schedule, timed[1], effort._replace(capacity=room), plans)
-        parts["joint"] = found["joint"]
+        # A censored step has no cell, but needs one where it ends the horizon.
+        room = effort.capacity and effort.capacity * horizon + episodes.available.size
+        effort = effort._replace(capacity=room and min(room, max(episodes.capacity, 1)))
+        found, fits = _model_parts(timed[0], schedule, timed[1], effort, plans)
+        return parts | {"joint": found["joint"]}, counts.valid & fits
     return parts, counts.valid
 
 

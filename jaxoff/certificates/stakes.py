@@ -136,7 +136,7 @@ def _advance(
     occupancy = _settled(
         lambda x: source + route(atoms.demand(x)), old.occupancy, lambda x: x[:, 0].sum()
     )
-    sweeps = jnp.minimum(8 + occupancy[:, 0].sum(), _MOST_SWEEPS).astype(np.int32)
+    sweeps = jnp.minimum(8.5 + occupancy[:, 0].sum(), _MOST_SWEEPS).astype(np.int32)
     use = atoms.demand(occupancy) * (seen > 0)[:, None]
     values = _foreseen(model, old.values, sweeps)
     outlook, middle = _outlook(model, values, use[:, 0], visited)

@@ -30,12 +30,14 @@ class Origin(NamedTuple):
         rows: Each step's row, unless they are the same.
         open: Opens the source again, if it is a table.
         measured: Each step's number behind each binned part of the state.
+        rewinds: Whether its time column ever runs backwards from one step to the next.
     """
 
     size: int
     rows: Int[np.ndarray, " T"] | None = None
     open: Callable[[], Any] | None = None
     measured: Mapping[str, Float[np.ndarray, " T"]] = {}
+    rewinds: bool = False
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)

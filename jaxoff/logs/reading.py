@@ -106,13 +106,15 @@ def read_log(
         if "episode" not in found.columns:
             rows, ends = ordering.with_episodes(rows, ends or _lone_ends(rows, given))
         rows = raw.restored(audit(table, found, given, ordering.in_order(rows)), as_read)
+        clock = rows.step if "time" in found.columns else None
         states, ordered = states.remembering(ordering.without_gaps(rows, missing))
         rows = as_steps(ordered, missing)
         if "truncated" in found.columns and missing != "cut":
             check_flags(rows, "pass columns={'truncated': None} (--columns truncated=)")
         log = from_steps(rows := with_copies(rows), ends)
     actions = [table.header[i] for i in found.columns.get("action", ())]
-    origin = Origin(states.size, rows.origin, reopen, states.measured(rows))
+    rewinds = clock is not None and bool((clock[1:] < clock[:-1]).any())
+    origin = Origin(states.size, rows.origin, reopen, states.measured(rows), rewinds)
     log = dataclasses.replace(log, features=raw.of_steps(ordered, rows))
     return log.described({"state": states.headings, "action": actions}, origin)
 

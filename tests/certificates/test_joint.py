@@ -63,7 +63,7 @@ class Trial:
             (np.stack([x, 1 - x]) - doubt * random.random((2, len(x)))).clip(min=0)
             for x in (self.states, self.pairs)
         )
-        return np.maximum(states, joint_bound.least_possible(self.atoms)), pairs
+        return np.maximum(states, joint_bound.least_possible(self.atoms, STATES >= 0)), pairs
 
 
 def slack(trial, seed, outer, inner, size):
@@ -132,7 +132,7 @@ def test_the_box_tightens_towards_the_truth_and_never_past_it(case):
         states, pairs = trial.box(0.5, np.random.default_rng(seed))
         expanded = expand(trial.atoms, plan.stakes, plan.guess, joint_bound.ends(states))
         sets = pairwise_bound.kl_sets(trial.whole, trial.question, np.asarray(1e-6))
-        evidence = joint_bound.Evidence(sets, bets, plan.rate, expanded)
+        evidence = joint_bound.Evidence(sets, bets, plan.rate, expanded, STATES >= 0)
         gaps = tightened(evidence, pairwise_bound.Box(states[:, 3], states, pairs))
         slacks += [trial.states[3] - gaps[0], 1 - trial.states[3] - gaps[1]]
     assert min(slacks) >= 0

@@ -256,3 +256,54 @@ def test_compare_and_improve_show_the_certified_difference():
     assert 0 < better.certified_gain[0] < 0.2 < better.certified_gain[1]
     assert "certify a gain" in str(better)
     assert jo.improve(log, ends="terminated").certified_gain is None
+
+
+ROWS = {"state": [0] * 4, "action": [0] * 4, "reward": [1.0, 0, 0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("columns", "roles", "reason"),
+    [
+        (
+            {"episode": [0, 1, 2, 3], "count": [20, 980, 1, 1]},
+            {"count": "count"},
+            "sorted or repeated",
+        ),
+        ({"episode": [0, 1, 0, 1], "at": [1, 2, 3, 4]}, {"time": "at"}, "overlap"),
+        ({"episode": [0, 1, 2, 3], "at": [9, 7, 4, 3]}, {"time": "at"}, "runs backwards"),
+        (
+            {"state": [0, 1, 2, 1], "next_state": [2, 0, 0, 2], "terminated": [0, 0, 0, 1]},
+            {},
+            "begin where",
+        ),
+    ],
+)
+def test_a_log_that_is_not_in_time_order_is_not_taken_to_be(columns, roles, reason):
+    options = {"ends": "terminated", "columns": roles, "initial": 0, "in_order": True, **UNIT}
+    with pytest.raises(ValueError, match=f"not in time order.*{reason}"):
+        jo.evaluate(ROWS | columns, {0: 0, 1: 0, 2: 0}, 1, **options)
+
+
+def test_the_rows_of_a_replay_buffer_are_not_taken_for_independent_episodes():
+    coin = np.random.default_rng(0).permutation(300) % 3
+    table = {"state": coin // 2, "next_state": 0 * coin + 1, "terminated": coin > 0}
+    table |= {"action": 0 * coin, "reward": 1.0 * (coin == 2)}
+    log = jo.logs.read(table)
+    found = certificate(log, [[1], [1]], 1, initial=0)
+    alone = certificate(log, [[1], [1]], 1, initial=0, independent=False, confidence=0.995)
+    assert set(found.parts) == {"pairwise"}
+    assert found.interval == pytest.approx(alone.interval)
+
+
+def test_the_range_need_not_hold_where_only_the_logger_goes():
+    """From state 1 the target would get up to 1.55, but it never goes there. It is worth 0.5."""
+    paths = [[(0, 0, 0), (2, 0, x)] for x in (0, 1)] * 200 + [
+        [(0, 1, 0), (1, 0, 0.55), (2, 1, 0)]
+    ] * 100
+    rows = [(index, *step) for index, path in enumerate(paths) for step in path]
+    table = dict(
+        zip(["episode", "state", "action", "reward"], zip(*rows, strict=True), strict=True)
+    )
+    log = jo.logs.read({name: np.array(x) for name, x in table.items()}, ends="terminated")
+    lower, upper = certificate(log, [[1, 0]] * 3, 1).parts["joint"]
+    assert 0.4 < lower < 0.45 < 0.55 < upper < 0.6

@@ -155,3 +155,11 @@ def test_a_model_too_large_for_the_joint_part_leaves_its_risk_unused(monkeypatch
     assert "joint" not in found
     alone = certified(one_log(), timed, independent=False, confidence=1 - 0.05 / 4).interval
     assert found["pairwise"] == pytest.approx(alone, abs=1e-12)
+
+
+def test_censored_steps_have_room_where_they_end_the_horizon(x64):
+    log = logged([(state, 0, 0.5, -1, "") for state in range(3)] * 200, 3, 2)
+    lower, upper = jo.certificates.intersection(
+        KEY, log, [0, 0, 0], 1, discount_stops=False, horizon=1, capacity=1, **UNIT
+    )
+    assert 0.4 < lower < 0.5 < upper < 0.6

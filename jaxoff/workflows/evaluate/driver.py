@@ -15,7 +15,7 @@ from jaxoff.verdicts.verdict import Question
 from jaxoff.workflows.evaluate.result import Comparison
 from jaxoff.workflows.shared import findings, linear, notes
 from jaxoff.workflows.shared.assessment import LOGGED, Judged, assess
-from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges
+from jaxoff.workflows.shared.certify import Certificate, certify, check_order, check_ranges
 from jaxoff.workflows.shared.figures import Quantity
 from jaxoff.workflows.shared.options import Options, Range
 from jaxoff.workflows.shared.report import Report
@@ -200,6 +200,8 @@ def _evaluated(
         return {x: linear.report(judged, x) for x in ([LOGGED] if alone else supplied)}, judged, {}
     inputs, settings = options.read(source, list(supplied.values()))
     log, policies = inputs.log, dict(zip(supplied, inputs.policies, strict=True))
+    if options.in_order:
+        check_order(log)
     tables = {name: policy.probabilities for name, policy in policies.items()}
     following = [name for name, policy in policies.items() if policy.follows]
     assessment = assess(log, tables, settings, options, following=following)

@@ -32,7 +32,13 @@ from jaxoff.workflows.shared.assessment import (
     has_value,
     tallied,
 )
-from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges, one_path
+from jaxoff.workflows.shared.certify import (
+    Certificate,
+    certify,
+    check_ranges,
+    one_path,
+    single_transitions,
+)
 from jaxoff.workflows.shared.options import Options, Range, settled
 from jaxoff.workflows.shared.report import Report
 
@@ -186,7 +192,8 @@ def _report(whole: Assessment, held: Log, settings: Settings) -> Report:
         Certificate(None, (_DEPENDENT,), {}),
         targets[0].probabilities[: len(held.states)],
     )
-    if options.independent and not one_path(whole.log.episodes, options.independent):
+    episodes = whole.log.episodes
+    if options.independent and not (one_path(episodes, True) or single_transitions(episodes)):
         certificate = _certified(held, policy, settings, options)
     tested = Assessment(held, data, whole.names, verdict, options)
     return findings.reports(tested, {NAME: certificate}, gains=whole)[NAME]

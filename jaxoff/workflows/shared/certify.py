@@ -14,6 +14,7 @@ from jaxoff.data import checks
 from jaxoff.data.counts import Counts
 from jaxoff.data.episodes import Episodes
 from jaxoff.intervals.problem import Settings
+from jaxoff.logs.log import Log
 from jaxoff.runtime import ArrayLike, workflow_settings
 
 _TELLING_CUTS = 10  # So many episodes in a row do not by chance begin where the last one ended.
@@ -85,6 +86,9 @@ def certify(
     if settings.reward_range is None and settings.return_range is None:
         return _refused(lacking)
     episodes = jax.tree.map(_in_float64, episodes)
+    if independent and not in_order and single_transitions(episodes):
+        # Outcomes decide whether rows look like this, so only what any log pays for may be used.
+        independent, confidence = False, 1 - parts.LEAST_PAIRWISE_SHARE * (1 - confidence)
     independent, gain = independent and not in_order, isinstance(baseline, str)
     policies = [policy] if baseline is None or gain else [policy, baseline]
     questions = _questions(episodes, policies, settings, confidence, num_pairs)
@@ -114,6 +118,34 @@ def check_ranges(episodes: Episodes, settings: Settings, place: Place) -> None:
     if settings.reward_range is not None or settings.return_range is not None:
         nothing = np.zeros(episodes.available.shape)
         episodes_in_range(episodes, _question(episodes, nothing, settings, 0.5, 0), place)
+
+
+def check_order(log: Log) -> None:
+    """Refuse a log that is said to be in time order, but shows that it is not."""
+    x, origin = log.episodes, log.origin
+    heads = x.boundaries[:-1][(x.lengths > 0) & (x.initial_state < 0) & (x.boundaries[:-1] > 0)]
+    if origin and origin.rows is not None and (np.diff(origin.rows) <= 0).any():
+        reason = "its episodes overlap, or its rows had to be sorted or repeated"
+    elif origin and origin.rewinds:
+        reason = "its time column runs backwards"
+    elif single_transitions(x) and _mostly_unchained(x, heads):
+        reason = "most of its transitions do not begin where the one before ended"
+    else:
+        return
+    raise ValueError(
+        f"in_order is set, but this log is not in time order: {reason}. Leave in_order out, and if "
+        "the logger adapted, set independent to false"
+    )
+
+
+def _mostly_unchained(x: Episodes, heads: np.ndarray) -> bool:
+    heads = heads[~x.terminated[heads - 1] & (x.next_state[heads - 1] >= 0)]
+    return 2 * np.count_nonzero(x.next_state[heads - 1] != x.state[heads]) > len(heads)
+
+
+def single_transitions(episodes: Episodes) -> bool:
+    """Tell whether the log's "episodes" are the rows of a replay buffer, which are dependent."""
+    return bool((episodes.lengths <= 1).all() and (episodes.initial_state < 0).any())
 
 
 def _unbounded(settings: Settings) -> bool:
