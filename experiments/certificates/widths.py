@@ -67,7 +67,7 @@ def from_counts(key: jax.Array, setting: Setting, size: int) -> tuple[dict, jo.C
         jax.random.split(key, len(sizes)), sizes
     )
     stacked = jax.device_get(stacked)
-    batches = [jax.tree.map(operator.itemgetter(i), stacked) for i in range(len(sizes))]
+    batches = [jo.merge(jax.tree.map(operator.itemgetter(i), stacked)) for i in range(len(sizes))]
     options = {"return_range": limits, "confidence": 1 - 0.05 * (1 - betting_share(size))}
     ends = jo.certificates.joint(batches, target, mdp.discount, sizes=sizes, **options)
     return {"certificate": _width(ends)}, jo.merge(*batches)

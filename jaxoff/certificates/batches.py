@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float, Int, PRNGKeyArray
 
 from jaxoff.certificates.question import Question
-from jaxoff.data.counts import Counts, Tally, merge_cells
+from jaxoff.data.counts import Counts, Tally, merge, merge_cells
 from jaxoff.data.digests import fingerprint
 from jaxoff.data.episodes import Episodes, pairs
 from jaxoff.runtime import Array, cast, concrete, fetched, lookup, namespace, scatter
@@ -86,6 +86,8 @@ def of_counts(
     parts: Sequence[Counts], shares: Float[Array, " B"], capacity: int | None
 ) -> tuple[Counts, Batches]:
     """Merge the batches' counts, and make a group of each of their bins."""
+    if concrete(parts):  # A simulator's counts have a cell for all that could happen.
+        parts = [merge(x) for x in parts]
     whole, cell = merge_cells(tuple(parts), capacity)
     xp, layout = namespace(whole), whole.layout
 
