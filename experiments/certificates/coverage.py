@@ -11,7 +11,7 @@ from experiments.certificates.cases import ACTIONS, CASES, STATES, Case, keys, s
 from jaxoff.certificates import parts
 from jaxoff.certificates.question import Question, ask
 
-LEVELS, NUM_DATASETS, CHUNK = (0.5, 0.9, 0.95), 1000, 100
+LEVELS, NUM_DATASETS, CHUNK = (0.5, 0.9, 0.95), 2000, 100
 _EFFORT = parts.Effort(capacity=3 * STATES * ACTIONS)
 
 
@@ -29,9 +29,9 @@ def _certify(keys: jax.Array, logs: jo.Episodes, question: Question, independent
     return jax.vmap(one)(keys, logs)
 
 
-def rows(name: str, case: Case, seed: int) -> list[dict]:
+def rows(name: str, case: Case, seed: int, num_datasets: int) -> list[dict]:
     found: dict[float, list] = {level: [] for level in LEVELS}
-    size = NUM_DATASETS if case.num_episodes < 10**4 else NUM_DATASETS // 10
+    size = num_datasets if case.num_episodes < 10**4 else num_datasets // 10
     for first in range(seed * NUM_DATASETS, seed * NUM_DATASETS + size, CHUNK):
         logs, seeds = simulate(case, CHUNK, first), keys(case, CHUNK, first)
         for level in LEVELS:
@@ -50,11 +50,11 @@ def _summary(name: str, case: Case, level: float, chunks: list[dict]) -> dict:
     return row | {"certificate": held.pop("certificate")} | held
 
 
-def main() -> None:
+def main(num_datasets: int = NUM_DATASETS) -> None:
     table = []
     with jax.enable_x64():
         for seed, (name, case) in enumerate(CASES.items()):
-            table += rows(name, case, seed)
+            table += rows(name, case, seed, num_datasets)
             cells = [f"{row['certificate']:.2%}" for row in table[-len(LEVELS) :]]
             print(
                 "|",

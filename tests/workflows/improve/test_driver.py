@@ -221,7 +221,7 @@ def test_the_certificate_is_of_held_out_episodes(table, monkeypatch):
     monkeypatch.setattr("jaxoff.workflows.improve.driver.certify", spy)
     lower, upper = jo.improve(table, 1, return_range=(0, 2)).report.certified
     assert 0.55 < lower < 1.1 < upper < 1.7
-    assert seen == [(1600, 1600, 3)]
+    assert seen == [(1600, 1600, 3)] * 2  # The value, and the gain.
     assert jo.improve(table, 1, return_range=(0, 2), independent=False).report.certified is None
 
 
