@@ -43,7 +43,7 @@ _SHARED: dict[str, tuple[str, dict[str, Any]]] = {
     ),
     "in-order": (
         "for the certificate: the rows are in time order and episodes do not overlap; it then "
-        "holds for any logger, and is narrower than with --no-independent",
+        "holds for any logger, and on a large log is narrower than with --no-independent",
         {"action": "store_true"},
     ),
     "columns": (
