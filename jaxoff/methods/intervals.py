@@ -146,13 +146,15 @@ def _method(rewards: _Range, returns: _Range, confidence: float, part: Part, bet
         )
         valid = counts_in_range(counts, question)
         if part == "pairwise" or episodes is None:
-            found = parts.pairwise_part(counts, question, parts.MAX_ITERATIONS)
+            found = parts.pairwise_part(counts, (question,), parts.Effort())
         elif part == "betting":
             found = parts.betting_part(episodes, question, discount_stops=data.discount_stops)
         else:
-            room = min(counts.cells.count.size, episodes.capacity)
-            stops = data.discount_stops
-            found, fits = parts.all_parts(data.key, episodes, question, bets, stops, room)
+            room, stops = (
+                parts.Effort(min(counts.cells.count.size, episodes.capacity)),
+                data.discount_stops,
+            )
+            found, fits = parts.all_parts(data.key, episodes, (question,), bets, stops, room)
             valid &= fits
         return Outcome(model_based().run(data).value, parts.intersect(found, valid))
 

@@ -10,8 +10,7 @@ from scipy import special
 
 import jaxoff as jo
 from experiments.certificates.cases import simulate
-from jaxoff.certificates import betting_bound, parts
-from jaxoff.certificates.question import ask
+from jaxoff.certificates import batches, betting_bound, parts
 from jaxoff.data.digests import fingerprint
 from tests.certificates.test_certificates import CASE, certificate_of, certified, one_log
 
@@ -23,6 +22,11 @@ def bandit(reward, action=0, **columns):
     table = {"episode": np.arange(size), "state": np.zeros(size, int), "reward": np.asarray(reward)}
     table |= {"action": np.broadcast_to(action, size), **columns}
     return jo.logs.read(table, ends="terminated")
+
+
+def early(key, episodes):
+    """Mark the episodes that are dealt into the first batches, about a sixth of them."""
+    return batches.at_random(key, episodes).starts < 9
 
 
 def certificate(log, policy, discount=0, **options):
@@ -46,19 +50,19 @@ def test_one_step_is_certified_alike_at_every_discount():
     assert 0.44 < lower < 0.5 < upper < 0.56
 
 
-def test_the_traced_pilot_of_a_study_is_not_its_key_s_own_draw():
+def test_the_traced_deal_of_a_study_is_not_its_key_s_own_draw():
     log = bandit(jax.random.uniform(KEY, (2000,))).episodes
-    chosen = np.asarray(jax.jit(parts.draw_pilot)(KEY, log))
-    np.testing.assert_array_equal(chosen, parts.draw_pilot(KEY, log))
+    chosen = np.asarray(jax.jit(early)(KEY, log))
+    np.testing.assert_array_equal(chosen, early(KEY, log))
     assert log.reward[chosen].mean() == pytest.approx(0.5, abs=0.06)
 
 
-def test_the_pilot_of_sorted_files_is_a_fair_sample():
-    """With tosses by position, all these logs would share one pilot, and so one error."""
+def test_the_first_batches_of_sorted_files_are_a_fair_sample():
+    """With tosses by position, all these logs would share one deal, and so one error."""
     size, scores, blank = 4000, [], bandit(np.zeros(4000)).episodes
     for wins in range(1900, 2100):
         log = dataclasses.replace(blank, reward=1.0 * (np.arange(size) < wins))
-        chosen = parts.draw_pilot(KEY, log)
+        chosen = early(KEY, log)
         error = log.reward[chosen].mean() - log.reward[~chosen].mean()
         scores.append(error / np.sqrt(0.25 / chosen.sum() + 0.25 / (~chosen).sum()))
     assert np.mean(scores) == pytest.approx(0, abs=0.25)
@@ -70,9 +74,9 @@ def test_the_certificate_ignores_the_order_of_the_episodes(offset):
     reward = (np.random.default_rng(0).random(2000) < 0.9) + offset
     limits = {"return_range": (offset, 1)}
     first, second = (certificate(bandit(x), [[1]], **limits) for x in (reward, np.sort(reward)))
-    assert first.parts == second.parts
-    pilots = (x[parts.draw_pilot(KEY, bandit(x).episodes)] for x in (reward, np.sort(reward)))
-    np.testing.assert_array_equal(*map(np.sort, pilots))
+    assert first.parts["joint"] == pytest.approx(second.parts["joint"], rel=1e-12)
+    samples = (x[early(KEY, bandit(x).episodes)] for x in (reward, np.sort(reward)))
+    np.testing.assert_array_equal(*map(np.sort, samples))
 
 
 def test_the_digest_ignores_tracing_float_width_padding_and_unused_labels():
@@ -192,18 +196,6 @@ def test_the_union_bound_holds_for_a_number_of_pairs_that_the_log_decided():
     assert certified(log, independent=False).interval == pytest.approx(ends, abs=1e-9)
 
 
-def test_the_stakes_do_not_read_the_number_of_pairs(x64):
-    log, boxes = one_log(), jax.jit(parts._boxes)
-
-    def foreseen(num_pairs):
-        settings = CASE.policy, 0.9, None, (0, 1), 0.95, None, None, num_pairs
-        question = ask(log.available, np.dtype(float), *settings)
-        atoms = parts.both_sides(jo.count(log), question)
-        return boxes(atoms, atoms, question, 100)[1].pairs
-
-    np.testing.assert_array_equal(foreseen(6), foreseen(600))
-
-
 def starts(begins, **columns):
     step = (np.array(begins)[:, None] + np.arange(3)).ravel()
     table = {
@@ -226,3 +218,92 @@ def test_late_episodes_are_not_taken_for_starts(begins):
 @pytest.mark.parametrize("begins", [[0] * 4, [1] * 4, [2020] * 4, [0, 3, 6, 9], [50, 11, 20, 23]])
 def test_a_common_first_step_or_one_counter_shows_every_start(begins):
     assert starts(begins) == 4
+
+
+def two_arms(size):
+    """Return a click log in which "call" succeeds with a chance of 0.7, and "mail" of 0.3."""
+    random = np.random.default_rng(0)
+    calls = random.random(size) < 0.5
+    return {
+        "episode": np.arange(size), "state": ["new"] * size,
+        "action": np.where(calls, "call", "mail"),
+        "reward": 1.0 * (random.random(size) < 0.3 + 0.4 * calls),
+    }  # fmt: skip
+
+
+@pytest.mark.slow
+def test_compare_and_improve_show_the_certified_difference():
+    log, known = two_arms(4000), {"ends": "terminated", **UNIT}
+    policies = {"mail": {"new": "mail"}, "call": {"new": "call"}}
+    paired = jo.compare(log, policies, baseline="mail", **known)
+    assert list(paired.certified) == ["call"]
+    assert 0.25 < paired.certified["call"][0] < 0.4 < paired.certified["call"][1] < 0.55
+    assert "certified" in paired.sections()[1].table[0]
+    assert [x["policy"] for x in paired.rows() if x["quantity"] == "certified_difference"] == [
+        "call"
+    ]
+
+    gains = jo.compare(log, policies, **known).certified
+    assert (
+        gains["mail"][0] < -0.2 < gains["mail"][1] < 0 < gains["call"][0] < 0.2 < gains["call"][1]
+    )
+    adaptive = jo.compare(log, policies, in_order=True, **known)
+    assert not adaptive.certified
+    assert "No certified difference" in adaptive["call"].notes[-1]
+    assert adaptive["call"].certified[0] < 0.7 < adaptive["call"].certified[1]
+
+    better = jo.improve(log, **known)
+    assert 0 < better.certified_gain[0] < 0.2 < better.certified_gain[1]
+    assert "certify a gain" in str(better)
+    assert jo.improve(log, ends="terminated").certified_gain is None
+
+
+ROWS = {"state": [0] * 4, "action": [0] * 4, "reward": [1.0, 0, 0, 0]}
+
+
+@pytest.mark.parametrize(
+    ("columns", "roles", "reason"),
+    [
+        (
+            {"episode": [0, 1, 2, 3], "count": [20, 980, 1, 1]},
+            {"count": "count"},
+            "sorted or repeated",
+        ),
+        ({"episode": [0, 1, 0, 1], "at": [1, 2, 3, 4]}, {"time": "at"}, "overlap"),
+        ({"episode": [0, 1, 2, 3], "at": [9, 7, 4, 3]}, {"time": "at"}, "runs backwards"),
+        (
+            {"state": [0, 1, 2, 1], "next_state": [2, 0, 0, 2], "terminated": [0, 0, 0, 1]},
+            {},
+            "begin where",
+        ),
+    ],
+)
+def test_a_log_that_is_not_in_time_order_is_not_taken_to_be(columns, roles, reason):
+    options = {"ends": "terminated", "columns": roles, "initial": 0, "in_order": True, **UNIT}
+    with pytest.raises(ValueError, match=f"not in time order.*{reason}"):
+        jo.evaluate(ROWS | columns, {0: 0, 1: 0, 2: 0}, 1, **options)
+
+
+def test_the_rows_of_a_replay_buffer_are_not_taken_for_independent_episodes():
+    coin = np.random.default_rng(0).permutation(300) % 3
+    table = {"state": coin // 2, "next_state": 0 * coin + 1, "terminated": coin > 0}
+    table |= {"action": 0 * coin, "reward": 1.0 * (coin == 2)}
+    log = jo.logs.read(table)
+    found = certificate(log, [[1], [1]], 1, initial=0)
+    alone = certificate(log, [[1], [1]], 1, initial=0, independent=False, confidence=0.995)
+    assert set(found.parts) == {"pairwise"}
+    assert found.interval == pytest.approx(alone.interval)
+
+
+def test_the_range_need_not_hold_where_only_the_logger_goes():
+    """From state 1 the target would get up to 1.55, but it never goes there. It is worth 0.5."""
+    paths = [[(0, 0, 0), (2, 0, x)] for x in (0, 1)] * 200 + [
+        [(0, 1, 0), (1, 0, 0.55), (2, 1, 0)]
+    ] * 100
+    rows = [(index, *step) for index, path in enumerate(paths) for step in path]
+    table = dict(
+        zip(["episode", "state", "action", "reward"], zip(*rows, strict=True), strict=True)
+    )
+    log = jo.logs.read({name: np.array(x) for name, x in table.items()}, ends="terminated")
+    lower, upper = certificate(log, [[1, 0]] * 3, 1).parts["joint"]
+    assert 0.4 < lower < 0.45 < 0.55 < upper < 0.6

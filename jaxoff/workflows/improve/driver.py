@@ -32,7 +32,13 @@ from jaxoff.workflows.shared.assessment import (
     has_value,
     tallied,
 )
-from jaxoff.workflows.shared.certify import Certificate, certify, check_ranges, one_path
+from jaxoff.workflows.shared.certify import (
+    Certificate,
+    certify,
+    check_ranges,
+    one_path,
+    single_transitions,
+)
 from jaxoff.workflows.shared.options import Options, Range, settled
 from jaxoff.workflows.shared.report import Report
 
@@ -136,6 +142,7 @@ def improve(
     advice, whole = advised(log, place, settings, options, search)
     policy, scoring = advice.target.probabilities[: len(log.states)], _subset(log, held, place)
     report = _report(whole, scoring, settings)
+    gain = report.certified and _certified(scoring, policy, settings, options, LOGGED).interval
     return Improvement(
         recommended=bool(advice.recommended) and (report.confounded_gain or (1,))[0] > 0,
         policy=narrowing.unmerged(policy, log),
@@ -145,6 +152,7 @@ def improve(
         num_fitted=int((~held).sum()),
         held_out=scoring.whole or scoring,
         discount=settings.discount,
+        certified_gain=gain,
     )
 
 
@@ -184,13 +192,20 @@ def _report(whole: Assessment, held: Log, settings: Settings) -> Report:
         Certificate(None, (_DEPENDENT,), {}),
         targets[0].probabilities[: len(held.states)],
     )
-    if options.independent and not one_path(whole.log.episodes, options.independent):
-        certificate = certify(
-            held.episodes, held.counts, policy, settings, confidence=options.confidence,
-            num_pairs=max(int(np.count_nonzero(policy)), 1), seed=options.seed,
-        )  # fmt: skip
+    episodes = whole.log.episodes
+    if options.independent and not (one_path(episodes, True) or single_transitions(episodes)):
+        certificate = _certified(held, policy, settings, options)
     tested = Assessment(held, data, whole.names, verdict, options)
     return findings.reports(tested, {NAME: certificate}, gains=whole)[NAME]
+
+
+def _certified(
+    held: Log, policy: np.ndarray, settings: Settings, options: Options, baseline: str | None = None
+) -> Certificate:
+    return certify(
+        held.episodes, held.counts, policy, settings, confidence=options.confidence,
+        num_pairs=max(int(np.count_nonzero(policy)), 1), baseline=baseline, seed=options.seed,
+    )  # fmt: skip
 
 
 def _subset(log: Log, chosen: Bool[np.ndarray, " N"], place: Int[np.ndarray, " N"]) -> Log:
