@@ -14,16 +14,20 @@ SETS = {"develop": DEVELOP, "report": REPORT, "strays": STRAYS}
 SIMULATED = 200_000  # The episodes behind each truth.
 
 
+def _report(problem: Problem, seed: int) -> jo.Report | None:
+    options = {"features": problem.features, "horizon": problem.horizon}
+    try:
+        return jo.evaluate(problem.log(seed), problem.rule, problem.discount, **options)
+    except ValueError as error:
+        if "has no value in the fitted model" not in str(error):
+            raise
+        return None
+
+
 def measure(problem: Problem, number: int) -> dict[str, float]:
     truth, error = problem.truth(problem.target, SIMULATED)
     gain = truth - problem.truth(problem.logger, SIMULATED)[0]
-    reports = [
-        jo.evaluate(
-            problem.log(seed), problem.rule, problem.discount,
-            features=problem.features, horizon=problem.horizon,
-        )
-        for seed in range(number)
-    ]  # fmt: skip
+    reports = list(filter(None, (_report(problem, seed) for seed in range(number))))
     value, gains = (
         interval_summary(wanted, *np.array([(x.value, *x.interval) for x in found]).T)
         for wanted, found in ((truth, reports), (gain, [x.gain for x in reports]))
@@ -32,6 +36,7 @@ def measure(problem: Problem, number: int) -> dict[str, float]:
         "features": len(problem.features),
         "episodes": problem.episodes,
         "logs": number,
+        "declined": number - len(reports),
         "truth": truth,
         "truth_stderr": error,
         "bias": np.mean([x.value for x in reports]) - truth,

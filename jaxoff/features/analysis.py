@@ -57,9 +57,15 @@ class LinearAnalysis:
 
     @property
     def solved(self) -> Bool[np.ndarray, " M"]:
-        """Marks the policies with a value. Weights that do not add up to an episode give none."""
-        values, steps = [x.value for x in self.model.solutions], self.terms.weight.sum(axis=1)
-        return np.isfinite(values) & np.isfinite(self.sums).all(axis=1) & (steps > 0.5)
+        """Marks the policies with a value.
+
+        A nearly singular system gives none. Its weights do not add up to an episode, or its
+        estimate lies outside the range of returns, with an error as wide as that range.
+        """
+        values, (low, high) = np.array([x.value for x in self.model.solutions]), self.returns
+        errors, steps = np.linalg.norm(self.sums, axis=1), self.terms.weight.sum(axis=1)
+        wild = ((values < low) | (values > high)) & (4 * errors > high - low)
+        return np.isfinite(values) & np.isfinite(errors) & (steps > 0.5) & ~wild
 
     def use_beyond(self, index: int) -> Float[np.ndarray, "S A"]:
         """Return a policy's use of each pair that lies beyond the log."""
