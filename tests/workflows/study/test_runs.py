@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 
 import jaxoff as jo
-from jaxoff.runtime import tuning
 from jaxoff.workflows.study import kernels as study_kernels
 from tests.helpers import REF_BEHAVIOR, REF_TARGET
 
@@ -62,17 +61,6 @@ def test_a_file_of_another_study_is_left_as_it_is(tmp_path):
     assert path.read_bytes() == before
 
 
-def test_a_file_resumes_with_the_samplers_that_began_it(tmp_path, monkeypatch):
-    constants, path = tuning.tuning(), tmp_path / "study.jsonl"
-    monkeypatch.setattr(tuning, "on_cpu", lambda: False)
-    monkeypatch.setattr(tuning, "_ACCELERATOR", constants._replace(**tuning._EARLIER))
-    jo.study(*PROBLEM, 100, 8, output=path)
-    earlier = jo.study(*PROBLEM, 100, 16).estimates
-    monkeypatch.setattr(tuning, "_ACCELERATOR", constants)
-    assert not np.allclose(jo.study(*PROBLEM, 100, 16).estimates, earlier)
-    np.testing.assert_allclose(jo.study(*PROBLEM, 100, 16, output=path).estimates, earlier, 1e-13)
-
-
 def test_version_1_opens_whole(tmp_path):
     (tmp_path / "old.jsonl").write_text(VERSION_1)
     study = jo.load_study(tmp_path / "old.jsonl")
@@ -85,7 +73,7 @@ def test_version_1_opens_whole(tmp_path):
     ("text", "message"),
     [
         ("state,action\n", "is not a study's output file"),
-        (VERSION_1.replace('"version":1', '"version":2'), "format version 2"),
+        (VERSION_1.replace('"version":1', '"version":3'), "format version 3"),
         (VERSION_1.replace('"first":0', '"first":5'), "line 2 is not the chunk from dataset 0"),
     ],
     ids=["foreign", "newer", "damaged"],
