@@ -140,7 +140,7 @@ def check_order(log: Log) -> None:
 
 def _mostly_unchained(x: Episodes, heads: np.ndarray) -> bool:
     heads = heads[~x.terminated[heads - 1] & (x.next_state[heads - 1] >= 0)]
-    return 2 * np.count_nonzero(x.next_state[heads - 1] != x.state[heads]) > len(heads)
+    return bool(2 * np.count_nonzero(x.next_state[heads - 1] != x.state[heads]) > len(heads))
 
 
 def single_transitions(episodes: Episodes) -> bool:
