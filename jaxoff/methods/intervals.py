@@ -150,8 +150,10 @@ def _method(rewards: _Range, returns: _Range, confidence: float, part: Part, bet
         elif part == "betting":
             found = parts.betting_part(episodes, question, discount_stops=data.discount_stops)
         else:
-            room = parts.Effort(min(counts.cells.count.size, episodes.capacity))
-            stops = data.discount_stops
+            room, stops = (
+                parts.Effort(min(counts.cells.count.size, episodes.capacity)),
+                data.discount_stops,
+            )
             found, fits = parts.all_parts(data.key, episodes, (question,), bets, stops, room)
             valid &= fits
         return Outcome(model_based().run(data).value, parts.intersect(found, valid))
