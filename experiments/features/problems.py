@@ -334,7 +334,9 @@ STRAYS = {
     "CartPole, by the angle alone": lambda: cart_pole(steered(0, 0)),
     "CartPole, never at random": lambda: cart_pole(steered(0.3, 0)),
     "forbidden by one column": lambda: forbidden(lambda x: x[:, 2] > 1.3),
-    "forbidden by a score": lambda: forbidden(lambda x: x[:, 2] + x[:, 3] - x[:, 4] > 2),
+    "forbidden by another score": lambda: forbidden(lambda x: x[:, :5] @ [1, 1, -2, 0.5, 1] > 3.5),
+    "forbidden in a disc": lambda: forbidden(lambda x: np.hypot(x[:, 2] - 1, x[:, 5]) < 0.7),
+    "forbidden in a corner": lambda: forbidden(lambda x: (x[:, 0] > 0.5) & (x[:, 3] < -0.3)),
 }
 DEVELOP = {
     "cohort 6": lambda: cohort(6, 2000),
@@ -344,5 +346,6 @@ DEVELOP = {
     "network 20": lambda: network(1, 20, 10, 3, 4000),
     "transformed": lambda: transformed(2000),
     "steps": lambda: steps(10, 5000),
+    "forbidden by a score": lambda: forbidden(lambda x: x[:, 2] + x[:, 3] - x[:, 4] > 2),
     "swing": lambda: swing(1000),
 }

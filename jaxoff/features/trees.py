@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Bool, Float
 
-_LEAST_SHARE = 0.01  # A leaf has this share of the rows, and a split this share of the best gain.
+_LEAST_SHARE = 0.01  # A leaf has this share of the rows.
 
 
 class Leaf(NamedTuple):
@@ -23,15 +23,19 @@ class Leaf(NamedTuple):
 
 
 def grow(
-    answers: Bool[np.ndarray, "T Q"], gains: Float[np.ndarray, "T O"], depth: int
+    answers: Bool[np.ndarray, "T Q"],
+    gains: Float[np.ndarray, "T O"],
+    depth: int,
+    least: float = _LEAST_SHARE,
 ) -> list[Leaf]:
     """Choose one option for each leaf, so that the rows' gains have a large sum.
 
     A node tries two questions: the one that gains most at once, and the one that separates the
-    gains best, which may pay only further down. Of equal options, the first is chosen.
+    gains best, which may pay only further down. A split must add the share `least` of what is
+    at stake. Of equal options, the first is chosen.
     """
     gains = gains - gains.mean(axis=1, keepdims=True)
-    price = _LEAST_SHARE * (gains.max(axis=1).sum() - gains.sum(axis=0).min()) / 2
+    price = least * (gains.max(axis=1).sum() - gains.sum(axis=0).min()) / 2
     fewest = max(_LEAST_SHARE * len(gains), 1)
 
     def best(rows: np.ndarray, path: tuple, depth: int) -> tuple[float, list[Leaf]]:

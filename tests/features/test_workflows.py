@@ -76,6 +76,12 @@ def test_a_policy_that_leaves_the_log_is_covered_and_told_where():
     assert float(edge) == pytest.approx(1, abs=0.1)
 
 
+def test_a_region_that_no_single_column_marks_is_found():
+    log = decisions(never=1)
+    turned = log.assign(x=log.x + log.z, z=log.x - log.z)
+    assert jo.evaluate(turned, TREAT, **ONE_STEP).unseen_probability > 0.9 * (log.z > 1).mean()
+
+
 def test_clusters_widen_the_interval():
     log = decisions().assign(site=lambda x: x.index % 30)
     log["reward"] += np.random.default_rng(1).normal(size=30)[log.site]
