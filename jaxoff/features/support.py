@@ -98,8 +98,11 @@ def _boxes(x: Float[np.ndarray, "B F"], hit: Bool[np.ndarray, " B"]) -> Score:
     """Grow a tree whose leaves hold many states and few hits, and score by the depth in those."""
     cuts = np.quantile(x, np.arange(1, _THRESHOLDS) / _THRESHOLDS, axis=0)
     answers = (x[:, None] <= cuts[None]).reshape(len(x), -1)
-    gain = 1 - _PRICE * hit / hit.mean()
-    leaves = [y for y in grow(answers, np.stack([0 * gain, gain], axis=1), 3, 1e-3) if y.option]
+    # Dividing by the linear trend keeps the tree from spending its splits on that.
+    rows = np.column_stack([x, np.ones(len(x))])
+    trend = rows @ np.linalg.lstsq(rows.T @ rows, rows.T @ hit)[0]
+    gain = 1 - _PRICE * hit / np.maximum(trend, hit.mean() / 2)
+    leaves = [y for y in grow(answers, np.stack([0 * gain, gain], axis=1), 4, 1e-3) if y.option]
 
     def depth(y: np.ndarray, question: int, below: bool) -> np.ndarray:
         return (cuts.flat[question] - y[:, question % x.shape[1]]) * (1 if below else -1)
