@@ -8,15 +8,16 @@ from jaxtyping import Bool, Float
 
 from jaxoff.features.basis import Basis
 from jaxoff.features.sample import Sample, in_blocks
-from jaxoff.features.trees import grow
+from jaxoff.features.trees import Leaf, grow
 from jaxoff.runtime import divide
 
 _STATES, _FITTED = 2**15, 2**12  # The most that edges are found on, and that scores are fitted to.
 _NEIGHBOURS, _RARER = 8, 10
 _FALSE_ALARM = 0.02
-_PRICE = 10  # Inside a box that is to be empty, a hit costs this many times its share of states.
+_PRICES = 2, 10  # A box is searched if it has so many times fewer hits than the trend expects.
+_BOXES = 8  # The most that are searched.
 _THRESHOLDS = 16
-Score = Callable[[Float[np.ndarray, "B F"]], Float[np.ndarray, " B"]]
+Score = Callable[[Float[np.ndarray, "B F"]], Float[np.ndarray, "B ..."]]
 
 
 def unsupported(sample: Sample, basis: Basis, seed: int) -> Bool[np.ndarray, "S A"]:
@@ -35,7 +36,7 @@ def unsupported(sample: Sample, basis: Basis, seed: int) -> Bool[np.ndarray, "S 
     states, marked = np.flatnonzero(met), np.zeros(x.available.shape, bool)
     some = random.choice(states, min(len(states), _STATES), replace=False)
     inputs = sample.inputs(some)
-    level = _FALSE_ALARM / (x.num_actions * (2 * inputs.shape[1] + 3))
+    level = _FALSE_ALARM / (x.num_actions * (2 * inputs.shape[1] + 2 + _BOXES))
     for action in range(x.num_actions):
         rarity = functools.partial(_rarity, basis, action)
         if test := _region(inputs, shown[some] == action, rarity, level):
@@ -95,21 +96,27 @@ def _half_space(x: Float[np.ndarray, "B F"], hit: Bool[np.ndarray, " B"]) -> Sco
 
 
 def _boxes(x: Float[np.ndarray, "B F"], hit: Bool[np.ndarray, " B"]) -> Score:
-    """Grow a tree whose leaves hold many states and few hits, and score by the depth in those."""
+    """Grow a tree whose leaves hold many states and few hits, and score by the depth in each."""
     cuts = np.quantile(x, np.arange(1, _THRESHOLDS) / _THRESHOLDS, axis=0)
     answers = (x[:, None] <= cuts[None]).reshape(len(x), -1)
     # Dividing by the linear trend keeps the tree from spending its splits on that.
     rows = np.column_stack([x, np.ones(len(x))])
     trend = rows @ np.linalg.lstsq(rows.T @ rows, rows.T @ hit)[0]
-    gain = 1 - _PRICE * hit / np.maximum(trend, hit.mean() / 2)
-    leaves = [y for y in grow(answers, np.stack([0 * gain, gain], axis=1), 4, 1e-3) if y.option]
+    leaves: list[Leaf] = []
+    for price in _PRICES:
+        gain = 1 - price * hit / np.maximum(trend, hit.mean() / 2)
+        found = [y for y in grow(answers, np.stack([0 * gain, gain], axis=1), 4, 1e-3) if y.option]
+        sizes = np.array([gain[y.holds(answers)].sum() for y in found])
+        leaves += [found[i] for i in np.argsort(-sizes)[: _BOXES // 2]]
 
     def depth(y: np.ndarray, question: int, below: bool) -> np.ndarray:
         return (cuts.flat[question] - y[:, question % x.shape[1]]) * (1 if below else -1)
 
     def score(y: np.ndarray) -> np.ndarray:
-        inside = [np.min([depth(y, *side) for side in leaf.path], axis=0) for leaf in leaves]
-        return np.max(inside or [np.zeros(len(y))], axis=0)
+        inside = [
+            np.min([depth(y, *side) for side in leaf.path], axis=0) for leaf in leaves if leaf.path
+        ]
+        return np.stack(inside or [np.zeros(len(y))], axis=1)
 
     return score
 
