@@ -11,7 +11,7 @@ study: $(VENV)/.core
 test: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 -m "not slow" $(ARGS)
 
-# The slow checks of coverage and of the samplers' laws, and the calibration suite's quick slice.
+# The checks that are statistical or compile for long, and the calibration suite's quick slice.
 statistics: $(VENV)/.test
 	$(BIN)/pytest -n auto --maxprocesses 4 -m slow
 	$(BIN)/python -m experiments.calibration --quick

@@ -49,7 +49,15 @@ def alike(shown, printed):
     return same_words and all(map(close, ours[1::2], theirs[1::2]))
 
 
-@pytest.mark.parametrize("name", [name for name, text in TEXTS.items() if EXAMPLE.search(text)])
+SLOW = "walkthrough.md", "studies.md", "models.md", "verdict.md", "training.md"
+WITH_EXAMPLES = [
+    pytest.param(name, marks=[pytest.mark.slow] * (name in SLOW))
+    for name, text in TEXTS.items()
+    if EXAMPLE.search(text)
+]
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
 def test_the_examples_of_a_page_run_and_print_what_it_shows(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     if "import gymnax" in TEXTS[name]:

@@ -233,6 +233,7 @@ def test_stopping_early_only_widens(x64):
     assert lower[2] < lower[-1] < CASE.truth < upper[-1] < upper[2]
 
 
+@pytest.mark.slow
 def test_float32_under_jit_and_vmap_is_a_little_wider_and_flags_bad_data():
     def certificate(key, log):
         options = {"discount_stops": False, "capacity": 18, **UNIT}

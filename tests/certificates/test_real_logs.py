@@ -153,6 +153,7 @@ def three_arms(dropped, seed=0, size=1000, kept=0.0, noise=0.5):
 
 
 @pytest.mark.parametrize("kept", [0, 0.1])
+@pytest.mark.slow
 def test_betting_is_left_out_where_the_log_shows_a_filter(kept):
     log = three_arms(0.15, kept=kept)
     policy = [[0.5, 0.5, 0][: len(log.actions)]]

@@ -69,6 +69,7 @@ def test_the_layers_share_each_step_of_a_bet(x64, targets):
         np.testing.assert_allclose(visits, [[10, 10, 0]] * 3 + [[60, 0, 0]])
 
 
+@pytest.mark.slow
 def test_similar_policies_differ_by_less_than_either_is_known():
     log, other = one_log(LARGE), dataclasses.replace(CASE, target=0.85)
     log = dataclasses.replace(log, behavior_probability=None)
@@ -77,6 +78,7 @@ def test_similar_policies_differ_by_less_than_either_is_known():
     assert upper - lower < 0.6 * np.ptp(certified(log).interval)
 
 
+@pytest.mark.slow
 def test_the_gain_subtracts_a_bound_on_the_mean_return(x64):
     log, behavior = one_log(LARGE), dataclasses.replace(CASE, target=0.8)
     known = {"discount_stops": False, "confidence": 0.975, **UNIT}

@@ -26,6 +26,7 @@ def files(tmp_path, monkeypatch):
     Path("policy.csv").write_text("state,action\ns,a\n")
 
 
+@pytest.mark.slow
 def test_the_command_saves_no_rejected_policy(capsys):
     for name in ("policy.csv", "new.csv"):
         assert main(["improve", "log.csv", "--csv", name]) == 0
@@ -119,6 +120,7 @@ def test_a_pipe_gets_the_table():
         assert pipe.read().startswith(HEADER)
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_ends_quietly():
     reader, writer = os.pipe()
     os.close(reader)

@@ -9,6 +9,7 @@ from jaxoff.cli import process
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs XDG_CACHE_HOME")
 
 
+@pytest.mark.slow
 def test_a_repeated_command_compiles_nothing_new_and_prints_the_same(tmp_path):
     (log := tmp_path / "log.csv").write_text("state,action,reward\n" + "a,x,1\na,y,0\na,x,0\n" * 9)
     environment = {k: x for k, x in os.environ.items() if "CACHE" not in k}

@@ -37,6 +37,7 @@ def test_environments_that_do_not_follow_a_table_are_refused(env, message):
         jo.envs.from_gymnasium(env)
 
 
+@pytest.mark.slow
 def test_icu_sepsis_has_its_published_values_and_can_be_studied(x64):
     mdp, expert = jo.envs.icu_sepsis(), jo.envs.icu_sepsis_expert()
     assert jo.value(mdp, uniform(mdp)) == pytest.approx(0.7800709, abs=1e-7)

@@ -38,6 +38,7 @@ def test_the_value_is_differentiable_in_each_reward(x64):
     np.testing.assert_allclose(slope, flow, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_no_estimate_of_a_frozen_lake_exceeds_its_only_prize(x64):
     mdp = jo.envs.from_gymnasium("FrozenLake-v1", 0.99)
     best = np.asarray(jo.solve(mdp).policy)
@@ -64,6 +65,7 @@ def test_a_mean_reward_does_not_give_the_truth_away(successors, discount):
     assert abs(result.rmse - 0.1) < 4 * result.rmse_stderr
 
 
+@pytest.mark.slow
 def test_no_method_is_told_a_mean_that_depends_on_the_transitions():
     methods = [jo.methods.importance_sampling(), jo.methods.baseline_bootstrapping()]
     result = jo.study(KEY, coin([1, 2], 1), [0] * 3, [0] * 3, 100, 256, estimator=methods)
@@ -91,6 +93,7 @@ def test_rewards_that_depend_only_on_the_pair_are_known_as_means():
 
 
 @pytest.mark.parametrize(("unseen", "action"), [("pooled", 0), ("terminate", 1)])
+@pytest.mark.slow
 def test_baseline_bootstrapping_follows_the_rule_for_unseen_pairs(unseen, action):
     # Action 0 leads to state 1, whose action 1 is never logged. Action 1 pays 3 and ends.
     edges = [0, 0, 1, 1], [0, 1, 0, 1], [1, 0, 1, 1], [1] * 4, [0, 3, 2, 2]

@@ -110,6 +110,7 @@ def test_weights_are_positive_exponential_and_independent():
         assert x.mean(axis=0).std() == pytest.approx(300**-0.5, rel=0.15)
 
 
+@pytest.mark.slow
 def test_traced_and_padded_logs_give_the_same_resamples(dtype):
     data = ragged(24, 10)
     problem, steps, fits = posed(data, 0.9)

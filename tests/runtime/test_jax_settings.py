@@ -44,6 +44,7 @@ def uses():
     return lambda: jitted(False), lambda: jitted(True), workflows
 
 
+@pytest.mark.slow
 def test_workflows_and_jit_mix_in_any_order():
     for order in itertools.permutations(range(3)):
         steps = uses()
@@ -89,6 +90,7 @@ def test_other_generators_give_datasets_that_do_not_depend_on_the_chunks(impl):
     assert len(np.unique(many.estimates)) == 32
 
 
+@pytest.mark.slow
 def test_strict_promotion_changes_no_result():
     mdp = jo.envs.gridworld(3, discount=0.9)
     even = mdp.available / 4
@@ -152,6 +154,7 @@ def test_a_replaced_discount_counts_and_a_traced_one_above_1_gives_nan():
     assert result.truth == pytest.approx(4 / 3)
 
 
+@pytest.mark.slow
 def test_meshes_and_chosen_devices():
     code = """
 import jax, numpy as np

@@ -229,6 +229,7 @@ def test_a_batch_of_dense_models_has_each_ones_occupancy_and_gradient(x64):
         np.testing.assert_allclose(result, exact, rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.slow
 def test_a_large_estimate_from_few_steps_is_solved_as_its_table_is(x64):
     transition, reward, start, policy = random_tables(0, 300, 2)
     mdp = jo.MDP.from_dense(transition, reward, 0.9, start)

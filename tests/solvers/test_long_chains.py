@@ -102,6 +102,7 @@ def test_layered_models_give_no_nan_under_vmap_in_float32(layers):
     np.testing.assert_allclose(values, [reference(mdp, x)[0] for x in chosen], atol=5e-3)
 
 
+@pytest.mark.slow
 def test_a_breakdown_is_not_taken_for_progress():
     # BiCGSTAB overflows on a long path. The plain iteration then finishes it.
     def solve(rhs):
@@ -123,6 +124,7 @@ def test_a_well_connected_graph_with_a_tail_is_not_factorised_in_full(x64, monke
 
 
 @pytest.mark.parametrize("size", SIZES)
+@pytest.mark.slow
 def test_shared_mass_is_part_of_the_elimination(x64, size):
     mdp, policy = drawn("ring", size), policies(size, 1)[0]
     counts = jo.sample_counts(jax.random.key(0), mdp, policy, 20, sampler=jo.sampling.walk)
@@ -147,6 +149,7 @@ def corridor(size, success, discount, exits=(1e-3, 1.0), width=2):
 
 
 @pytest.mark.parametrize(("success", "discount"), [(1, 1), (0.7, 1), (0.9, 0.9999)])
+@pytest.mark.slow
 def test_control_carries_a_far_reward_in_few_rounds(x64, monkeypatch, success, discount):
     mdp, solves, real = corridor(5000, success, discount), [], host._System.solve
     monkeypatch.setattr(host._System, "solve", lambda *x: solves.append(1) or real(*x))
@@ -157,6 +160,7 @@ def test_control_carries_a_far_reward_in_few_rounds(x64, monkeypatch, success, d
     assert 0 < len(solves) < 100  # Plain policy iteration needs 2,500 rounds.
 
 
+@pytest.mark.slow
 def test_control_of_a_batch_of_long_models(x64):
     models = [corridor(400, 0.8, 1), corridor(400, 0.8, 0.999, (1, 0.5)), corridor(400, 0.8, 0.5)]
     found = jax.vmap(jo.solve)(jax.tree.map(lambda *x: np.stack(x), *models))
@@ -217,6 +221,7 @@ def test_a_log_of_three_long_episodes_is_worth_its_mean_return(bootstrap):
     assert np.isfinite(report.interval).all()
 
 
+@pytest.mark.slow
 def test_a_study_drops_no_dataset_of_a_layered_model():
     mdp, even = drawn("layers", 512), np.full((512, 2), 0.5)
     result = jo.study(jax.random.key(0), mdp, even, policies(512, 1)[0], 50, 32)

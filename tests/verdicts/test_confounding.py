@@ -74,6 +74,7 @@ def test_the_extreme_values_are_those_of_a_linear_program(x64, monkeypatch, disc
         assert ours == pytest.approx(by_linear_program(log, discount, strength, side), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_the_bounds_hold_the_truth_of_a_simulator_whose_model_misses_it():
     truth, logged = (confounded(3, 100_000, 1, x)["reward"].sum() / 100_000 for x in (POLICY, None))
     report = jo.evaluate(confounded(3), POLICY, 1, confounding=3)
@@ -111,6 +112,7 @@ def test_a_binary_outcome_has_closed_form_bounds_and_errors(tmp_path, capsys):
     assert plain.erasing_confounding == 1
 
 
+@pytest.mark.slow
 def test_improve_recommends_only_a_gain_that_survives_the_confounding():
     weak, true = (jo.improve(unweighted(sick()), confounding=x) for x in (1.2, 4))
     assert (weak.recommended, true.recommended) == (True, False)

@@ -107,8 +107,9 @@ def improve(
         decimal: The decimal mark of a text file, if it is ambiguous.
         encoding: A text file's encoding, if it is not UTF-8.
 
-    >>> log = dict(episode=np.arange(400) // 4, state=["new"] * 400, action=["mail", "call"] * 200)
-    >>> log["reward"] = [0, 1, 1, 1, 0, 1, 0, 1] * 50
+    >>> calls, luck = np.random.default_rng(0).random((2, 400)) < 0.5
+    >>> log = dict(episode=np.arange(400) // 4, state=["new"] * 400, reward=1.0 * (calls | luck))
+    >>> log["action"] = np.where(calls, "call", "mail")
     >>> better = jo.improve(log, discount=0.5, ends="truncated")
     >>> better.policy, better.recommended
     ({'new': {'call': 1.0}}, True)

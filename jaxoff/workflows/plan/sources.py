@@ -21,7 +21,7 @@ from jaxoff.planning.forecast import Forecast, forecast
 from jaxoff.planning.lifetime import Lifetime, natural_limit
 from jaxoff.runtime import divide, fetched
 from jaxoff.solvers.evaluation import value
-from jaxoff.workflows.shared.assessment import assess
+from jaxoff.workflows.shared.assessment import LOGGED, assess
 from jaxoff.workflows.shared.options import Options
 
 FEW_STEPS = 10  # With fewer, a pilot says too little of a pair.
@@ -128,8 +128,9 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
         table = grown(stated.probabilities, counts.num_states)
         logged = np.where(table.any(axis=1, keepdims=True), table, logged)
     mdp = fetched(problem.settings.model(counts))
-    luck = _luck(fitted.values.actions, counts.visits, float(fitted.noise))
-    mdp = dataclasses.replace(mdp, pair_reward=mdp.pair_reward - luck)
+    if assessment.behavior_ends:  # Any policy's gain is its own sum of the logger's advantages.
+        luck = _luck(assessment.fit(LOGGED).values.actions, counts.visits, float(fitted.noise))
+        mdp = dataclasses.replace(mdp, pair_reward=mdp.pair_reward - luck)
     if counts.starts.any():  # A stated start changes the value, not where episodes are collected.
         mdp = dataclasses.replace(mdp, initial=counts.starts / counts.starts.sum())
     width = float(interval.upper - interval.lower)

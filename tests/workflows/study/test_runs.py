@@ -85,6 +85,7 @@ def test_other_files_are_refused_untouched(tmp_path, text, message):
     assert (tmp_path / "file").read_text() == text
 
 
+@pytest.mark.slow
 def test_two_processes_of_two_devices_give_the_result_of_one(tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
