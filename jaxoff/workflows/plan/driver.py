@@ -138,7 +138,9 @@ def _searched(source: Source, limits: Limits) -> tuple[Candidate, dict[str, Opti
     candidates = {"planned": best, **present, "uniform": even, "target": target}
     if _slots(source) is not None:  # A state's slots are not all the actions.
         del candidates["uniform"]
-    return best, {name: _option(source, x, target) for name, x in candidates.items()}
+    return best, {
+        name: _option(source, x, target, searched=x is best) for name, x in candidates.items()
+    }
 
 
 def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
@@ -170,11 +172,11 @@ def _planned(source: Source, goal: Goal, limits: Limits) -> Plan:
     )
 
 
-def _option(source: Source, candidate: Candidate, target: Candidate) -> Option:
-    loss = (
-        float(target.earned - candidate.earned),
-        source.error(target.occupancy - candidate.occupancy),
-    )
+def _option(source: Source, candidate: Candidate, target: Candidate, *, searched: bool) -> Option:
+    lost, fewer = float(target.earned - candidate.earned), target.occupancy - candidate.occupancy
+    if searched:  # A gain counts only as far as luck does not explain it.
+        lost = max(lost, min(lost - float((fewer * source.luck).sum()), 0))
+    loss = lost, source.error(fewer)
     if source.present_width is not None and source.present_width <= source.forecast.wanted:
         return Option(0, 0, *loss)
     if not candidate.log_cost < math.log(MAX_EPISODES):

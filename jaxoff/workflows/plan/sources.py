@@ -59,6 +59,7 @@ class Source:
         pilot: Their log.
         noise: The standard deviation of a step's outcome within a pair of the pilot.
         refuted: Whether the pilot refutes its model.
+        luck: The part of each pair's advantage in the pilot that is noise.
     """
 
     mdp: MDP
@@ -77,6 +78,7 @@ class Source:
     pilot: Log | None = None
     noise: float = 0
     refuted: bool = False
+    luck: Float[np.ndarray, "..."] | float = 0
 
     def error(self, occupancy: Float[np.ndarray, "S A"]) -> float:
         """Return the standard error of what these uses of the pairs earn in the model."""
@@ -128,9 +130,9 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
         table = grown(stated.probabilities, counts.num_states)
         logged = np.where(table.any(axis=1, keepdims=True), table, logged)
     mdp = fetched(problem.settings.model(counts))
+    luck = np.zeros(())
     if assessment.behavior_ends:  # Any policy's gain is its own sum of the logger's advantages.
         luck = _luck(assessment.fit(LOGGED).values.actions, counts.visits, float(fitted.noise))
-        mdp = dataclasses.replace(mdp, pair_reward=mdp.pair_reward - luck)
     if counts.starts.any():  # A stated start changes the value, not where episodes are collected.
         mdp = dataclasses.replace(mdp, initial=counts.starts / counts.starts.sum())
     width = float(interval.upper - interval.lower)
@@ -140,7 +142,7 @@ def from_log(source: Any, policy: Any, behavior: Any, goal: Goal) -> Source:
         fitted.target.policy(counts) * mdp.available,
         logged, counts.visits, ~named & goal.options.follow_logged, named | shown,
         log.states, log.actions, log.episodes.num_episodes, width, log,
-        float(fitted.noise), bool(assessment.verdict.tests.refuted),
+        float(fitted.noise), bool(assessment.verdict.tests.refuted), luck,
     )  # fmt: skip
 
 
