@@ -84,7 +84,7 @@ def _from_array(registered: Callable[[Any], Stored], values: np.ndarray) -> Stor
     elif values.dtype == np.float16:
         values = values.astype(np.float32)
     if missing.any():
-        blank = {"f": np.nan, "M": np.datetime64("NaT")}.get(values.dtype.kind)
+        blank = {"f": np.nan, "M": np.datetime64("NaT", "s")}.get(values.dtype.kind)
         values = np.where(missing, np.array(blank, None if blank is None else values.dtype), values)
     if values.dtype != object or not {tuple, list, dict, np.ndarray} & set(map(type, values)):
         return registered({"x": values if values.strides == (values.itemsize,) else values.copy()})
