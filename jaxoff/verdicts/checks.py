@@ -111,7 +111,7 @@ class Examination:
     def of_alternative(self, name: str) -> Float[Array, " K"]:
         """Test the model with the "step" or the "history" in turn, by what it still leaves out."""
         cells = Cells.of(self.models[name].cell, self.steps.counted, self.problem.dtype)
-        found = [self._learnt(cells, self._past(1 if name == "step" else 2))]
+        found = [self._learnt(cells, self._past(1 if name == "step" else 2)).clip(0)]
         for other in [x for x in self.policies[0].weights if x not in ("step", name)]:
             found.append(
                 self._scored(

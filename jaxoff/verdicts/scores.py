@@ -141,4 +141,4 @@ def learnt(
             total, count = totals(residual, key, dtype), totals(first.used, key, dtype)
             guess = (total + _PRIOR_STEPS * guess) / (count + _PRIOR_STEPS)
         prediction += guess
-    return xp.maximum(second.predicted(_cleared(prediction, error), error).score(unit), 0)
+    return second.predicted(_cleared(prediction, error), error).score(unit)

@@ -25,6 +25,7 @@ FALSE_ALARM = 0.02  # The most that all the tests together reject a model that i
 UNJUDGED = 0.25  # An estimate that cannot follow this share of episodes gives no verdict.
 FEWEST_EPISODES = 30  # Nor do weights that leave fewer effective episodes.
 MAX_SCREENED = 2**17
+DEPENDENCE = "step", "previous_state"  # These tests are one-sided.
 E = TypeVar("E", bound=Evidence)
 
 
@@ -47,9 +48,14 @@ class Tests:
     limit: float = jax.tree.static()
 
     @property
+    def sizes(self) -> Scores:
+        """How far each score counts against the model. A prediction that fails does not."""
+        return {k: x.clip(0) if k in DEPENDENCE else abs(x) for k, x in self.scores.items()}
+
+    @property
     def refuted(self) -> Bool[Array, ""]:
         """Whether some test rejects the model."""
-        return (abs(namespace(self).concatenate(list(self.scores.values()))) > self.limit).any()
+        return (namespace(self).concatenate(list(self.sizes.values())) > self.limit).any()
 
     @property
     def drifts(self) -> Bool[Array, ""]:

@@ -6,10 +6,9 @@ import numpy as np
 
 from jaxoff.data.episodes import cluster_of, cut_off
 from jaxoff.runtime import divide
+from jaxoff.verdicts.verdict import DEPENDENCE
 from jaxoff.workflows.shared.assessment import LOGGED, Assessment
 from jaxoff.workflows.shared.figures import Calibration
-
-_DEPENDENCE = "step", "previous_state"
 
 
 def calibration(assessment: Assessment) -> Calibration | None:
@@ -39,7 +38,8 @@ def dependence(assessment: Assessment, name: str) -> dict[str, float | None]:
     """Return the p-values of the tests for dependence on the past; None if the log is small."""
     # The logged behavior has a report only as the one policy that was asked about.
     tests, index = assessment.verdict.tests, 0 if name == LOGGED else assessment.names.index(name)
-    return {x: p_value(tests.scores[x][index]) / 2 if tests.possible else None for x in _DEPENDENCE}
+    above = {x: math.erfc(tests.scores[x][index] / math.sqrt(2)) / 2 for x in DEPENDENCE}
+    return {x: p if tests.possible else None for x, p in above.items()}
 
 
 def p_value(score: float) -> float:

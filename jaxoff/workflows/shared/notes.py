@@ -135,8 +135,8 @@ def on_verdict(assessment: Judged, basis: str) -> str | None:
             f"({_p(tests.drift)}), so the logger changed with time or between episodes. Its value "
             "and the gain are measured from its observed return, and their intervals hold both."
         )
-    name = max(tests.scores, key=lambda x: abs(tests.scores[x]).max())
-    found = f"{_FINDINGS[name]} ({_p(abs(tests.scores[name]).max())})"
+    name = max(tests.scores, key=lambda x: tests.sizes[x].max())
+    found = f"{_FINDINGS[name]} ({_p(tests.sizes[name].max())})"
     if basis == "none":
         unlogged = assessment.log.episodes.behavior_probability is None
         return (

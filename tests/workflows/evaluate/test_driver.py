@@ -74,7 +74,7 @@ def sepsis():
         data = jo.sample_episodes(jax.random.key(0), mdp, expert, 17_000)
         optimal = np.asarray(jo.solve(mdp).policy)
     data = dataclasses.replace(jax.tree.map(np.asarray, data), behavior_probability=None)
-    frame = pd.DataFrame({x: getattr(data, x) for x in jo.logs.reading.ROLES[:7]})
+    frame = pd.DataFrame({x: getattr(data, x) for x in jo.logs.roles.ROLES[:7]})
     return frame, {"expert": expert, "uniform": uniform(mdp), "optimal": optimal}
 
 
@@ -290,13 +290,13 @@ def wandering(seed, effect):
 @pytest.mark.slow
 def test_the_checks_find_dependence_and_keep_their_level():
     drifting = wandering(0, lambda step, previous: 0.3 * step)
-    assert noted(drifting, "depend on the step")
-    assert noted(drifting, "but it earned")
+    assert drifting.dependence["step"] < 1e-6
+    assert "refutes the model" in drifting.verdict
     remembering = wandering(0, lambda step, previous: 0.5 * previous)
-    assert noted(remembering, "depend on the previous state")
-    assert not noted(remembering, "depend on the step")
+    assert remembering.dependence["previous_state"] < 1e-6 < 1e-3 < remembering.dependence["step"]
+    assert "refutes the model" in remembering.verdict
     markov = [wandering(seed, lambda step, previous: 0) for seed in range(40)]
-    assert not any(noted(x, "but it earned") for x in markov)
+    assert not any(x.verdict for x in markov)
     for name in ("step", "previous_state"):
         assert stats.kstest([x.dependence[name] for x in markov], "uniform").pvalue > 0.01
 
