@@ -36,7 +36,8 @@ def cluster_sums(
     started, episode = episodes.initial_state >= 0, episodes.episode
     totals = started * (starts - starts[:, started].mean(axis=1, keepdims=True)) / started.sum()
     totals += [np.bincount(episode, x, episodes.num_episodes) for x in terms.influence]
-    sums = np.stack([np.bincount(cluster_of(episodes), x) for x in totals])
+    cluster = cluster_of(episodes)
+    sums = np.stack([np.bincount(cluster, x) for x in totals])
     scale = np.sqrt(corrections.bessel(np.float64(sums.shape[1])))
     return scale * (sums - sums.mean(axis=1, keepdims=True))
 

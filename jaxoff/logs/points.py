@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
-from jaxoff.data import checks
 from jaxoff.data.episodes import Episodes
 from jaxoff.logs import rules
 from jaxoff.logs.conditions import Rule
 from jaxoff.logs.entries import ROUNDING, Entries
 from jaxoff.logs.features import Feature, FeatureRows, read_names
 from jaxoff.logs.labels import ABSENT, Coded, from_list
-from jaxoff.logs.log import Log, Origin, all_available
+from jaxoff.logs.log import Log, all_available
 from jaxoff.logs.policies import check_actions, read_policies, resolved
 from jaxoff.runtime import divide
 
@@ -147,15 +146,10 @@ def _shares(found: Points, policy: Any, text: Mapping[str, Any]) -> Mapping[Any,
         table = own.probabilities[wider.find_states(log.states)]
         return {a: p[found.labels] for a, p in zip(wider.actions, table.T, strict=True) if p.any()}
     choice = policy(FeatureRows(found.columns))
-    if choice is None:
-        raise ValueError("the policy's function returned None; expected actions")
     if getattr(choice, "shape", ()) == (size, len(log.actions)):
         choice = dict(zip(log.actions, np.asarray(choice).T, strict=True))
-    if isinstance(choice, Mapping):
-        return {
-            a: rules.read_numbers(f"the probability of {a!r}", p, size) for a, p in choice.items()
-        }
-    return _taking(rules.read_actions(choice, size))
+    choice = rules.read_choice(choice, size)
+    return _taking(choice) if isinstance(choice, Coded) else choice
 
 
 def _taking(actions: Coded) -> dict[Any, np.ndarray]:
@@ -168,25 +162,18 @@ def _taking(actions: Coded) -> dict[Any, np.ndarray]:
 
 
 def _of_rows(log: Log, policy: rules.PerRow) -> dict[Any, np.ndarray]:
-    origin = log.origin or Origin(log.episodes.capacity)
-    steps = slice(None) if origin.rows is None else origin.rows
-    if policy.action is not None:
-        [(codes, labels)] = rules.read_rows(origin, {"the action": policy.action}, labels=True)
-        return _taking(Coded(codes[steps], labels))
-    several = isinstance(policy.probability, Mapping)
-    given = policy.probability if several else {"the logged action": policy.probability}
-    named = {f"the probability of {action}": x for action, x in given.items()}
-    shares = [x[steps] for x in rules.read_rows(origin, named, labels=False)]
-    if several:
-        return dict(zip(given, shares, strict=True))
+    choice = rules.read_per_row(log, policy)
+    if isinstance(choice, Coded):
+        return _taking(choice)
+    if isinstance(choice, dict):
+        return choice
     if len(log.actions) != 2:
         raise ValueError(
             f"with features and {len(log.actions)} actions, the logged action's probability does "
             "not tell the others'; give per_row({action: its probability})"
         )
     return {
-        a: np.where(log.episodes.action == i, shares[0], 1 - shares[0])
-        for i, a in enumerate(log.actions)
+        a: np.where(log.episodes.action == i, choice, 1 - choice) for i, a in enumerate(log.actions)
     }
 
 
@@ -224,11 +211,11 @@ class Inputs:
             if feature.levels is None:
                 numbers += [feature.values, feature.missing]
                 continue
-            checks.require(
-                len(feature.levels) <= MAX_LEVELS,
-                f"{_escaped(name)} has {len(feature.levels):,} different values, and the limit for "
-                f"a category is {MAX_LEVELS}; give it as numbers, group them, or leave it out",
-            )
+            if len(feature.levels) > MAX_LEVELS:
+                raise ValueError(
+                    f"{name!r} has {len(feature.levels):,} different values, and the limit for a "
+                    f"category is {MAX_LEVELS}; give it as numbers, group them, or leave it out"
+                )
             shares = np.bincount(feature.values + 1) / len(feature.values)
             coding = 2 * (np.eye(len(shares)) - shares[None])[:, (shares > 0) & (shares < 1)]
             categories.append((feature.values + 1, coding.astype(np.float32)))
@@ -244,10 +231,6 @@ class Inputs:
         return np.hstack(
             [self.numbers[states], *(x[codes[states]] for codes, x in self.categories)]
         )
-
-
-def _escaped(name: str) -> str:
-    return repr(name).replace("{", "{{").replace("}", "}}")
 
 
 def _standardised(x: np.ndarray) -> Float[np.ndarray, " S"] | None:

@@ -119,36 +119,49 @@ def from_rule(log: Log, rule: Callable[[Rows], Any]) -> Entries:
         state, rows = state[asked], Rows({name: x[asked] for name, x in rows.items()})
         for name, x in log.origin.measured.items():
             rows[name][: len(x)] = x
-    choice, advice = rule(rows), "Put the edges of the bins where the policy's thresholds are"
-    if choice is None:
-        raise ValueError("the policy's function returned None; expected actions")
-    if isinstance(choice, Mapping):
-        shares = {
-            a: read_numbers(f"the probability of {a!r}", p, len(state)) for a, p in choice.items()
-        }
-        return _from_shares(log, state, shares, advice)
-    return _from_actions(log, state, read_actions(choice, len(state)), advice)
+    advice = "Put the edges of the bins where the policy's thresholds are"
+    choice = read_choice(rule(rows), len(state))
+    if isinstance(choice, Coded):
+        return _from_actions(log, state, choice, advice)
+    return _from_shares(log, state, choice, advice)
 
 
 def from_rows(log: Log, policy: PerRow) -> Entries:
     """Read what each row says, and require one answer for each state."""
-    origin, state = log.origin or Origin(log.episodes.capacity), log.episodes.state
-    steps = slice(None) if origin.rows is None else origin.rows
+    state, choice = log.episodes.state, read_per_row(log, policy)
     advice = "Add what the policy depends on to the state"
+    if isinstance(choice, Coded):
+        checks.require(choice.codes >= 0, "the policy's action is missing in step {at} of the log")
+        return _from_actions(log, state, choice, advice)
+    if isinstance(choice, dict):
+        return _from_shares(log, state, choice, advice)
+    return _from_logged(log, choice, advice)
+
+
+def read_choice(choice: Any, size: int) -> Coded | dict[Label, np.ndarray]:
+    """Read what a policy's function returned: actions, or each action's probabilities."""
+    if choice is None:
+        raise ValueError("the policy's function returned None; expected actions")
+    if isinstance(choice, Mapping):
+        return {a: _numbers(f"the probability of {a!r}", p, size) for a, p in choice.items()}
+    return read_actions(choice, size)
+
+
+def read_per_row(log: Log, policy: PerRow) -> Coded | dict[Label, np.ndarray] | np.ndarray:
+    """Return for each step its action, each action's probability, or that of the logged one."""
+    origin = log.origin or Origin(log.episodes.capacity)
+    steps = slice(None) if origin.rows is None else origin.rows
     if policy.action is not None:
-        [(codes, labels)] = read_rows(origin, {"the action": policy.action}, labels=True)
-        checks.require(codes[steps] >= 0, "the policy's action is missing in step {at} of the log")
-        return _from_actions(log, state, Coded(codes[steps], labels), advice)
+        [(codes, labels)] = _per_row(origin, {"the action": policy.action}, labels=True)
+        return Coded(codes[steps], labels)
     several = isinstance(policy.probability, Mapping)
     given = policy.probability if several else {"the logged action": policy.probability}
     named = {f"the probability of {action}": x for action, x in given.items()}
-    shares = [x[steps] for x in read_rows(origin, named, labels=False)]
-    if several:
-        return _from_shares(log, state, dict(zip(given, shares, strict=True)), advice)
-    return _from_logged(log, shares[0], advice)
+    shares = [x[steps] for x in _per_row(origin, named, labels=False)]
+    return dict(zip(given, shares, strict=True)) if several else shares[0]
 
 
-def read_rows(origin: Origin, given: Mapping[str, Any], *, labels: bool) -> list[Any]:
+def _per_row(origin: Origin, given: Mapping[str, Any], *, labels: bool) -> list[Any]:
     """Return each of these arrays or columns, with an entry for each row of the source."""
     found = {}
     if names := {key: x for key, x in given.items() if isinstance(x, str)}:
@@ -162,11 +175,11 @@ def read_rows(origin: Origin, given: Mapping[str, Any], *, labels: bool) -> list
             found = {key: read(x, complete=False) for key, x in columns.items()}
     for key in given.keys() - found.keys():
         x = given[key]
-        found[key] = read_actions(x, origin.size) if labels else read_numbers(key, x, origin.size)
+        found[key] = read_actions(x, origin.size) if labels else _numbers(key, x, origin.size)
     return [found[key] for key in given]
 
 
-def read_numbers(name: str, x: Any, size: int) -> Float[np.ndarray, " E"]:
+def _numbers(name: str, x: Any, size: int) -> Float[np.ndarray, " E"]:
     return np.broadcast_to(np.asarray(checks.numeric(name, x, (), (size,)), np.float64), size)
 
 
